@@ -1,0 +1,193 @@
+//! `pipeward run`: the relay between pipeward's own stdio and a child.
+
+use std::cell::RefCell;
+use std::ffi::OsString;
+use std::future::poll_fn;
+use std::io::{self, Write};
+use std::pin::pin;
+use std::process::ExitCode;
+use std::rc::Rc;
+use std::task::{Context, Poll};
+use std::time::Instant;
+
+use super::OWN_FAILURE;
+use crate::config::Options;
+use crate::driver::{ChildStderr, Driver, Stream};
+use crate::observe::{self, Page, Stderr, Watch};
+use crate::process::{self, Ended, Signals, Spare};
+use crate::relay::{Both, Direction, Obituary, Relay, Settings};
+use crate::sys::{self, Status};
+use crate::transport;
+
+pub fn run(options: &Options, command: &[OsString]) -> ExitCode {
+    if let Some((program, arguments)) = command.split_first().filter(|_| is_disabled()) {
+        let error = process::exec_directly(program, arguments);
+        let _ = writeln!(io::stderr(), "pipeward: {}", error.text);
+        return ExitCode::from(error.code as u8);
+    }
+    let settings = options.relay_settings(command);
+    let stderr = Stderr::new();
+    observe::log::init(options.log_level, options.log_format, &settings.name, stderr.clone());
+
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build_local(Default::default());
+    let outcome = runtime.and_then(|runtime| {
+        let outcome = runtime.block_on(relay(options, settings, command, &stderr));
+        runtime.shutdown_background();
+        outcome
+    });
+    let status = outcome.unwrap_or_else(|error| {
+        tracing::error!("cannot set up the relay: {error}");
+        Status::Code(OWN_FAILURE.into())
+    });
+    stderr.flush();
+    match status {
+        Status::Code(code) => ExitCode::from(code as u8),
+        Status::Signal(signal) => {
+            if !options.signal_exit_code {
+                sys::die_by(signal);
+            }
+            ExitCode::from(128 + signal as u8)
+        }
+    }
+}
+
+fn is_disabled() -> bool {
+    let value = std::env::var("PIPEWARD_DISABLE").unwrap_or_default();
+    ["1", "true", "yes", "on"].contains(&value.trim().to_ascii_lowercase().as_str())
+}
+
+async fn relay(
+    options: &Options,
+    settings: Settings,
+    command: &[OsString],
+    stderr: &Stderr,
+) -> io::Result<Status> {
+    let driver = Rc::new(RefCell::new(start(options, settings, command, stderr)?));
+    if let Some(address) = options.metrics.clone() {
+        let driver = driver.clone();
+        tokio::task::spawn_local(observe::serve(address, move |path| page(&mut driver.borrow_mut(), path)));
+    }
+    let obituary = poll_fn(|cx| driver.borrow_mut().poll(cx)).await;
+    sweep(&driver, options).await;
+    let flushed = flush(&driver, options).await;
+
+    let driver = &mut *driver.borrow_mut();
+    driver.stderr.drain(&mut driver.relay);
+    driver.relay.observer().finish();
+    stderr.own_up();
+    say_why(&obituary);
+    match flushed {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            tracing::error!("output was lost: cannot write to stdout: {error}");
+            Ok(Status::Code(OWN_FAILURE.into()))
+        }
+        _ => Ok(obituary.exit.status),
+    }
+}
+
+fn start(options: &Options, settings: Settings, command: &[OsString], stderr: &Stderr) -> io::Result<Driver> {
+    let signals = Signals::take_over()?;
+    let (from_gateway, to_gateway) = (transport::stdin()?, transport::stdout()?);
+    let watch = Watch::new(&settings.name, options.journal.as_deref(), stderr.clone());
+    let relay = Relay::new(settings, watch, Instant::now())?;
+    let spawned = options.launch(command).spawn(&signals);
+    // They are the child's now. A copy held here would keep their other ends from seeing it close them.
+    drop(sys::inherited_descriptors());
+
+    let mut streams = Both([
+        Stream { source: Some(from_gateway), sink: None },
+        Stream { source: None, sink: Some(to_gateway) },
+    ]);
+    match spawned {
+        Ok((child, pipes)) => {
+            streams[Direction::ToChild].sink = Some(transport::pipe_sink(pipes.stdin)?);
+            streams[Direction::ToGateway].source = Some(transport::pipe_source(pipes.stdout)?);
+            let stderr = ChildStderr::new(Some(transport::pipe_source(pipes.stderr)?), stderr.clone());
+            Ok(Driver::new(relay, streams, Some(child), stderr, signals))
+        }
+        Err(error) => {
+            let mut driver =
+                Driver::new(relay, streams, None, ChildStderr::new(None, stderr.clone()), signals);
+            driver.child_ended(Ended::NotStarted(error), Instant::now());
+            Ok(driver)
+        }
+    }
+}
+
+fn page(driver: &mut Driver, path: &str) -> Option<Page> {
+    (path == "/metrics").then(|| {
+        let snapshot = driver.relay.snapshot(Instant::now());
+        Page {
+            ok: true,
+            content_type: prometheus::TEXT_FORMAT,
+            body: driver.relay.observer().metrics(&snapshot),
+        }
+    })
+}
+
+/// Ends what the child left behind.
+async fn sweep(driver: &RefCell<Driver>, options: &Options) {
+    let (child, spare) = {
+        let Driver { child, relay, .. } = &mut *driver.borrow_mut();
+        (
+            child.take(),
+            if relay.stopped_child() {
+                Spare::Nothing
+            } else {
+                options.orphans.spare(relay.serves_gateway())
+            },
+        )
+    };
+    if let Some(child) = child {
+        let mut swept = pin!(child.sweep(spare, options.grace));
+        attending(driver, |cx, _| swept.as_mut().poll(cx)).await;
+    }
+}
+
+/// Waits for output that a thread is still writing, but only for `--grace` once pipeward is told to end.
+async fn flush(driver: &RefCell<Driver>, options: &Options) -> io::Result<()> {
+    let mut patience = None;
+    attending(driver, |cx, driver| {
+        if driver.told_to_end
+            && patience
+                .get_or_insert_with(|| Box::pin(tokio::time::sleep(options.grace)))
+                .as_mut()
+                .poll(cx)
+                .is_ready()
+        {
+            return Poll::Ready(Ok(()));
+        }
+        driver.streams[Direction::ToGateway]
+            .sink
+            .as_mut()
+            .map_or(Poll::Ready(Ok(())), |sink| sink.poll_flushed(cx))
+    })
+    .await
+}
+
+/// Waits for `poll`, while signals are still taken and the helpers' stderr is still passed on.
+async fn attending<T>(
+    driver: &RefCell<Driver>,
+    mut poll: impl FnMut(&mut Context<'_>, &mut Driver) -> Poll<T>,
+) -> T {
+    poll_fn(|cx| {
+        let (driver, now) = (&mut *driver.borrow_mut(), Instant::now());
+        driver.poll_signals(cx, now);
+        driver.stderr.poll(cx, &mut driver.relay, now);
+        poll(cx, driver)
+    })
+    .await
+}
+
+fn say_why(obituary: &Obituary) {
+    let failed = match obituary.failed {
+        0 => String::new(),
+        1 => "; 1 request failed".into(),
+        count => format!("; {count} requests failed"),
+    };
+    if obituary.abnormal {
+        tracing::error!("{}{failed}", obituary.message);
+    } else {
+        tracing::info!("{}", obituary.message);
+    }
+}

@@ -1,0 +1,180 @@
+//! The options, each defined once.
+
+mod name;
+mod units;
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+
+use self::units::Limit;
+use crate::dialect;
+use crate::observe::log::{LogFormat, LogLevel};
+use crate::process::{Launch, Spare};
+use crate::relay::{self, DialectChoice, Settings};
+use crate::wire::Framing;
+
+#[derive(Clone, Debug, clap::Args)]
+pub struct Options {
+    /// Name in errors, logs and the `transport` label [default: from the command]
+    #[arg(long, value_parser = name::given, help_heading = "Messages")]
+    pub name: Option<String>,
+
+    /// What the messages mean. `auto` decides on the gateway's first one, and `raw` only passes bytes
+    #[arg(long, default_value = "auto", value_parser = dialect_choice(), help_heading = "Messages")]
+    pub dialect: DialectChoice,
+
+    /// How messages are delimited on pipeward's own stdio
+    #[arg(
+        long,
+        default_value = "lines",
+        hide_possible_values = true,
+        value_name = "lines|content-length",
+        help_heading = "Messages"
+    )]
+    pub framing: Framing,
+
+    /// How messages are delimited on the child's stdio
+    #[arg(
+        long,
+        default_value = "lines",
+        hide_possible_values = true,
+        value_name = "lines|content-length",
+        help_heading = "Messages"
+    )]
+    pub child_framing: Framing,
+
+    /// Largest message from the child
+    #[arg(long, value_name = "SIZE", default_value = "128MiB", value_parser = units::size, help_heading = "Limits")]
+    pub max_to_gateway: u64,
+
+    /// Largest message from the gateway
+    #[arg(long, value_name = "SIZE", default_value = "128MiB", value_parser = units::size, help_heading = "Limits")]
+    pub max_to_child: u64,
+
+    /// What a larger message causes. `error` fails the request that it belongs to
+    #[arg(long, value_name = "ACTION", default_value = "error", help_heading = "Limits")]
+    pub on_oversize: OnOversize,
+
+    /// Bytes held in each direction before reading stops
+    #[arg(long, value_name = "SIZE", default_value = "8MiB", value_parser = units::size, help_heading = "Limits")]
+    pub max_queue: u64,
+
+    /// Hold back the gateway's EOF until open requests are answered, at most this long
+    #[arg(long, value_name = "DURATION", default_value = "off", value_parser = units::limit, help_heading = "Processes")]
+    pub drain_timeout: Limit,
+
+    /// Wait between the steps of stopping a child: EOF, SIGTERM, SIGKILL
+    #[arg(long, value_name = "DURATION", default_value = "2s", value_parser = units::duration, help_heading = "Processes")]
+    pub grace: Duration,
+
+    /// What becomes of the helpers of a child that exited by itself. `auto` kills all for MCP, and
+    /// otherwise spares those that called setsid
+    #[arg(long, default_value = "auto", help_heading = "Processes")]
+    pub orphans: Orphans,
+
+    /// Stop the child when pipeward's parent exits. For MCP this always holds
+    #[arg(long, help_heading = "Processes")]
+    pub exit_with_parent: bool,
+
+    /// The child's oom_score_adj, from -1000 to 1000. A high one makes memory pressure take it before
+    /// the gateway [default: inherit]
+    #[arg(long, value_name = "N", allow_negative_numbers = true, value_parser = clap::value_parser!(i32).range(-1000..=1000), help_heading = "Processes")]
+    pub oom_score_adj: Option<i32>,
+
+    /// The cgroup directory to read out-of-memory kills from [default: pipeward's own]
+    #[arg(long, value_name = "DIR", help_heading = "Processes")]
+    pub cgroup_dir: Option<PathBuf>,
+
+    /// Exit with 128+N instead of dying by the signal that killed the child
+    #[arg(long, help_heading = "Processes")]
+    pub signal_exit_code: bool,
+
+    /// Serve /metrics for Prometheus. A bare port means 127.0.0.1
+    #[arg(long, value_name = "HOST:PORT", value_parser = units::address, help_heading = "Watching")]
+    pub metrics: Option<String>,
+
+    /// Append a stamp for each message, and each event, as JSON Lines. No payloads
+    #[arg(long, value_name = "FILE", help_heading = "Watching")]
+    pub journal: Option<PathBuf>,
+
+    /// How much pipeward itself says on stderr
+    #[arg(long, value_name = "LEVEL", default_value = "warn", help_heading = "Watching")]
+    pub log_level: LogLevel,
+
+    /// The form of those lines
+    #[arg(long, value_name = "FORMAT", default_value = "text", help_heading = "Watching")]
+    pub log_format: LogFormat,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum OnOversize {
+    Error,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Orphans {
+    Auto,
+    Kill,
+    Keep,
+}
+
+impl Orphans {
+    pub fn spare(self, serves_gateway: bool) -> Spare {
+        match self {
+            Self::Keep => Spare::Everything,
+            Self::Auto if !serves_gateway => Spare::OtherSessions,
+            Self::Auto | Self::Kill => Spare::Nothing,
+        }
+    }
+}
+
+fn dialect_choice() -> impl TypedValueParser<Value = DialectChoice> {
+    let names = ["auto"].into_iter().chain(dialect::ALL.iter().map(|profile| profile.name)).chain(["raw"]);
+    PossibleValuesParser::new(names).map(|name| {
+        match dialect::ALL.iter().find(|profile| profile.name == name) {
+            Some(profile) => DialectChoice::Fixed(profile),
+            None if name == "raw" => DialectChoice::Raw,
+            None => DialectChoice::Auto,
+        }
+    })
+}
+
+impl Options {
+    /// Says what is wrong with options that are each valid alone.
+    pub fn check(&self) -> Result<(), String> {
+        if matches!(self.dialect, DialectChoice::Raw) && self.framing != self.child_framing {
+            return Err("--dialect raw has no messages to reframe: give --framing and --child-framing the same value, or choose another dialect".into());
+        }
+        Ok(())
+    }
+
+    pub fn relay_settings(&self, command: &[OsString]) -> Settings {
+        let words: Vec<String> = command.iter().map(|word| word.to_string_lossy().into_owned()).collect();
+        let environment = std::env::vars_os()
+            .map(|(name, value)| (name.to_string_lossy().into_owned(), value.to_string_lossy().into_owned()));
+        Settings {
+            name: self.name.clone().unwrap_or_else(|| name::of_command(&words)),
+            dialect: self.dialect,
+            gateway_framing: self.framing,
+            child_framing: self.child_framing,
+            max_to_child: self.max_to_child,
+            max_to_gateway: self.max_to_gateway,
+            max_queue: usize::try_from(self.max_queue).unwrap_or(usize::MAX),
+            drain_timeout: self.drain_timeout.0,
+            grace: self.grace,
+            exit_with_parent: self.exit_with_parent,
+            secrets: relay::secrets_among(&words, environment),
+        }
+    }
+
+    pub fn launch(&self, command: &[OsString]) -> Launch {
+        Launch {
+            command: command.to_vec(),
+            oom_score_adj: self.oom_score_adj,
+            cgroup_dir: self.cgroup_dir.clone(),
+        }
+    }
+}

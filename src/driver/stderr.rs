@@ -1,0 +1,71 @@
+//! The child's stderr, on its way to pipeward's and into the tail.
+
+use std::task::{Context, Poll};
+use std::time::Instant;
+
+use crate::observe::{Stderr, Watch};
+use crate::relay::Relay;
+use crate::transport::Source;
+
+const READ_SIZE: usize = 16 << 10;
+/// Enough reads to empty the largest pipe, and no more: a helper may be refilling it.
+const READS_TO_DRAIN: usize = (1 << 20) / READ_SIZE;
+const READS_PER_TURN: usize = 4;
+
+pub struct ChildStderr {
+    source: Option<Box<dyn Source>>,
+    out: Stderr,
+    congested_until: Option<Instant>,
+}
+
+impl ChildStderr {
+    pub fn new(source: Option<Box<dyn Source>>, out: Stderr) -> Self {
+        Self { source, out, congested_until: None }
+    }
+
+    /// When to stop waiting for the reader of pipeward's stderr.
+    pub fn deadline(&self) -> Option<Instant> {
+        self.congested_until
+    }
+
+    pub fn is_congested(&mut self, cx: &Context<'_>, now: Instant) -> bool {
+        self.congested_until = self.out.congestion(cx.waker(), now);
+        self.congested_until.is_some()
+    }
+
+    pub fn poll(&mut self, cx: &mut Context<'_>, relay: &mut Relay<Watch>, now: Instant) {
+        if !self.is_congested(cx, now) && (0..READS_PER_TURN).all(|_| self.read(cx, relay)) {
+            cx.waker().wake_by_ref();
+        }
+    }
+
+    /// Reads all that is in the pipe now. It leaves the waker that `poll` registered in place.
+    pub fn drain(&mut self, relay: &mut Relay<Watch>) {
+        let mut buffer = [0; READ_SIZE];
+        for _ in 0..READS_TO_DRAIN {
+            let Some(count) = self.source.as_mut().and_then(|source| source.read_now(&mut buffer)) else {
+                return;
+            };
+            self.take(&buffer[..count], relay);
+        }
+    }
+
+    fn read(&mut self, cx: &mut Context<'_>, relay: &mut Relay<Watch>) -> bool {
+        let mut buffer = [0; READ_SIZE];
+        let Some(Poll::Ready(result)) = self.source.as_mut().map(|source| source.poll_read(cx, &mut buffer))
+        else {
+            return false;
+        };
+        self.take(&buffer[..result.unwrap_or(0)], relay);
+        true
+    }
+
+    fn take(&mut self, text: &[u8], relay: &mut Relay<Watch>) {
+        if text.is_empty() {
+            self.source = None;
+        } else {
+            relay.child_stderr(text);
+            self.out.pass(text);
+        }
+    }
+}

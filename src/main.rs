@@ -1,0 +1,5 @@
+//! The `pipeward` command.
+
+fn main() -> std::process::ExitCode {
+    pipeward::main()
+}

@@ -1,0 +1,103 @@
+//! The HTTP server behind `--metrics`.
+
+use std::collections::VecDeque;
+use std::convert::Infallible;
+use std::rc::Rc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http_body_util::Full;
+use hyper::header::{ALLOW, CONTENT_TYPE, HeaderValue};
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper::{Method, Request, Response, StatusCode};
+use hyper_util::rt::TokioIo;
+use tokio::net::{TcpListener, TcpStream};
+use tokio_util::task::AbortOnDropHandle;
+
+/// A further connection closes the oldest, so idle ones cannot lock a scraper out.
+const MAX_CONNECTIONS: usize = 32;
+const MAX_HEADER_BYTES: usize = 16 << 10;
+/// Each connection carries one request and must be done by then.
+const CONNECTION_TIME: Duration = Duration::from_secs(10);
+/// A taken port is tried again after each of these: the sidecar before this one may still be leaving.
+const BIND_RETRIES_MS: [u64; 6] = [250, 500, 1000, 2000, 4000, 8000];
+/// How long to wait after `accept` fails, as it does while descriptors have run out.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(250);
+
+pub struct Page {
+    pub ok: bool,
+    pub content_type: &'static str,
+    pub body: String,
+}
+
+/// Serves what `pages` returns for each path. It runs until dropped, or warns and ends.
+pub async fn serve(address: String, pages: impl Fn(&str) -> Option<Page> + 'static) {
+    let Some(listener) = bind(&address).await else { return };
+    if let Ok(address) = listener.local_addr() {
+        tracing::info!("serving metrics on http://{address}/metrics");
+    }
+    let pages = Rc::new(pages);
+    let mut connections: VecDeque<AbortOnDropHandle<()>> = VecDeque::new();
+    loop {
+        let Ok((stream, _)) = listener.accept().await else {
+            tokio::time::sleep(ACCEPT_PAUSE).await;
+            continue;
+        };
+        connections.retain(|connection| !connection.is_finished());
+        if connections.len() >= MAX_CONNECTIONS {
+            connections.pop_front();
+        }
+        connections
+            .push_back(AbortOnDropHandle::new(tokio::task::spawn_local(answer(stream, pages.clone()))));
+        // A flood of connections gets one turn at a time, like everything else on this thread.
+        tokio::task::yield_now().await;
+    }
+}
+
+async fn bind(address: &str) -> Option<TcpListener> {
+    let error = match TcpListener::bind(address).await {
+        Ok(listener) => return Some(listener),
+        Err(error) => error,
+    };
+    tracing::warn!(
+        "carrying on without metrics: cannot listen on {address}: {error}. Give each sidecar its own --metrics port"
+    );
+    for pause in BIND_RETRIES_MS.into_iter().filter(|_| error.kind() == std::io::ErrorKind::AddrInUse) {
+        tokio::time::sleep(Duration::from_millis(pause)).await;
+        if let Ok(listener) = TcpListener::bind(address).await {
+            return Some(listener);
+        }
+    }
+    None
+}
+
+async fn answer(stream: TcpStream, pages: Rc<impl Fn(&str) -> Option<Page>>) {
+    let service = service_fn(|request| std::future::ready(Ok::<_, Infallible>(respond(&request, &*pages))));
+    let mut server = http1::Builder::new();
+    server.keep_alive(false).half_close(true).max_buf_size(MAX_HEADER_BYTES);
+    let _ =
+        tokio::time::timeout(CONNECTION_TIME, server.serve_connection(TokioIo::new(stream), service)).await;
+}
+
+fn respond<B>(request: &Request<B>, pages: impl Fn(&str) -> Option<Page>) -> Response<Full<Bytes>> {
+    let plain = |status, text: &str| (status, "text/plain; charset=utf-8", text.to_owned());
+    let (status, content_type, body) = match pages(request.uri().path()) {
+        None => plain(StatusCode::NOT_FOUND, "not found; try /metrics\n"),
+        Some(_) if ![Method::GET, Method::HEAD].contains(request.method()) => {
+            plain(StatusCode::METHOD_NOT_ALLOWED, "use GET\n")
+        }
+        Some(page) => (
+            if page.ok { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE },
+            page.content_type,
+            page.body,
+        ),
+    };
+    let mut response = Response::new(Full::from(body));
+    *response.status_mut() = status;
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+    if status == StatusCode::METHOD_NOT_ALLOWED {
+        response.headers_mut().insert(ALLOW, HeaderValue::from_static("GET, HEAD"));
+    }
+    response
+}

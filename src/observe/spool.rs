@@ -1,0 +1,140 @@
+//! A bounded buffer in front of something that may block, with a thread that empties it.
+
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::task::Waker;
+use std::time::{Duration, Instant};
+
+/// A reader that takes nothing for this long is not coming back soon.
+const STUCK_AFTER: Duration = Duration::from_millis(250);
+/// The longest wait for a slow reader when pipeward is leaving.
+const MAX_FLUSH: Duration = Duration::from_secs(5);
+/// A buffer that grew past this is given back when it is empty.
+const KEEP_CAPACITY: usize = 64 << 10;
+
+/// Writes some of the bytes, blocking if it must, and returns how many are dealt with.
+pub type Drain = Box<dyn FnMut(&[u8]) -> usize + Send>;
+
+#[derive(Clone)]
+pub struct Spool(Arc<Shared>);
+
+struct Shared {
+    state: Mutex<State>,
+    changed: Condvar,
+    /// How long the thread lets bytes gather before it writes them.
+    gather: Duration,
+}
+
+struct State {
+    waiting: Vec<u8>,
+    /// What the thread has taken and not yet written.
+    taken: usize,
+    /// When the thread last got something done, or was given something to do.
+    progressed: Instant,
+    /// Here until the thread starts, which is when there is first something to write.
+    drain: Option<Drain>,
+    flushing: bool,
+    on_progress: Option<Waker>,
+}
+
+impl Spool {
+    pub fn new(gather: Duration, drain: Drain) -> Self {
+        let state = State {
+            waiting: Vec::new(),
+            taken: 0,
+            progressed: Instant::now(),
+            drain: Some(drain),
+            flushing: false,
+            on_progress: None,
+        };
+        Self(Arc::new(Shared { state: Mutex::new(state), changed: Condvar::new(), gather }))
+    }
+
+    /// Adds `bytes`, unless that would make more than `limit` wait.
+    pub fn push(&self, bytes: &[u8], limit: usize) -> bool {
+        let mut state = self.0.lock();
+        if state.held() + bytes.len() > limit {
+            return false;
+        }
+        if state.held() == 0 {
+            state.progressed = Instant::now();
+            self.0.changed.notify_all();
+        }
+        let first = state.waiting.is_empty();
+        state.waiting.extend_from_slice(bytes);
+        if first && state.drain.is_some() {
+            let shared = self.0.clone();
+            // If no thread can be had, `flush` does the writing.
+            let _ = std::thread::Builder::new().name("spool".into()).spawn(move || shared.work());
+        }
+        true
+    }
+
+    /// If `level` or more is waiting for a reader that is keeping at it: until when it is worth
+    /// waiting for it. `waker` is told when it has got further.
+    pub fn congestion(&self, level: usize, waker: &Waker, now: Instant) -> Option<Instant> {
+        let mut state = self.0.lock();
+        let until =
+            Some(state.progressed + STUCK_AFTER).filter(|&until| state.held() >= level && now < until)?;
+        state.on_progress = Some(waker.clone());
+        Some(until)
+    }
+
+    /// Waits until all is written, for as long as the reader keeps at it. `would_not_block` says whether this
+    /// thread could write without waiting, should there be no other.
+    pub fn flush(&self, would_not_block: impl Fn() -> bool) {
+        let began = Instant::now();
+        let mut state = self.0.lock();
+        state.flushing = true;
+        self.0.changed.notify_all();
+        while state.held() > 0 {
+            let until = (state.progressed.max(began) + STUCK_AFTER).min(began + MAX_FLUSH);
+            let Some(wait) = until.checked_duration_since(Instant::now()) else { break };
+            state = self.0.changed.wait_timeout(state, wait).unwrap_or_else(PoisonError::into_inner).0;
+        }
+        if let Some(mut drain) = state.drain.take().filter(|_| state.held() > 0 && would_not_block()) {
+            drain(&state.waiting);
+        }
+    }
+}
+
+impl State {
+    fn held(&self) -> usize {
+        self.waiting.len() + self.taken
+    }
+}
+
+impl Shared {
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn work(&self) {
+        let Some(mut drain) = self.lock().drain.take() else { return };
+        let mut batch = Vec::new();
+        loop {
+            let state = self
+                .changed
+                .wait_while(self.lock(), |state| state.waiting.is_empty())
+                .unwrap_or_else(PoisonError::into_inner);
+            let gathering = |state: &mut State| !state.flushing && state.waiting.len() < KEEP_CAPACITY;
+            let (mut state, _) = self
+                .changed
+                .wait_timeout_while(state, self.gather, gathering)
+                .unwrap_or_else(PoisonError::into_inner);
+            std::mem::swap(&mut batch, &mut state.waiting);
+            state.taken = batch.len();
+            drop(state);
+
+            let mut rest = &batch[..];
+            while !rest.is_empty() {
+                rest = &rest[drain(rest)..];
+                let mut state = self.lock();
+                (state.taken, state.progressed) = (rest.len(), Instant::now());
+                state.on_progress.take().into_iter().for_each(Waker::wake);
+                self.changed.notify_all();
+            }
+            batch.clear();
+            batch.shrink_to(KEEP_CAPACITY);
+        }
+    }
+}

@@ -1,0 +1,79 @@
+//! The counters of one relay, as plain numbers: counting a message costs a few additions.
+
+use std::time::Duration;
+
+use foldhash::HashMap;
+
+use crate::relay::{Both, Direction, Dropped, ExitCause, Kind, Reason, Stamp};
+
+/// The upper bounds of the duration buckets, in milliseconds: from a ping to an hour-long turn.
+pub const BUCKETS_MS: [u64; 13] =
+    [1, 5, 25, 100, 250, 1000, 2500, 10_000, 30_000, 60_000, 300_000, 900_000, 3_600_000];
+
+/// The most values of a label that a peer chooses. Further ones count as `other`.
+const MAX_NAMES: usize = 64;
+const MAX_NAME_LENGTH: usize = 64;
+
+#[derive(Debug, Default)]
+pub struct Tally {
+    pub messages: Both<[u64; Kind::ALL.len()]>,
+    pub dropped: Both<[u64; Dropped::ALL.len()]>,
+    pub bytes: Both<u64>,
+    pub failures: [u64; Reason::ALL.len()],
+    pub exits: [u64; ExitCause::ALL.len()],
+    pub epipe: u64,
+    pub diverted_lines: u64,
+    pub durations: ByName<Histogram>,
+}
+
+impl Tally {
+    #[inline]
+    pub fn stamp(&mut self, stamp: &Stamp) {
+        match stamp.dropped {
+            Some(why) => self.dropped[stamp.direction][why as usize] += 1,
+            None => self.messages[stamp.direction][stamp.kind as usize] += 1,
+        }
+        if let Some(latency) = stamp.latency.filter(|_| stamp.direction == Direction::ToGateway) {
+            self.durations.update(&stamp.method, |histogram| histogram.observe(latency));
+        }
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Histogram {
+    /// Not cumulative. The last is for all above the last bound.
+    pub counts: [u64; BUCKETS_MS.len() + 1],
+    pub sum: Duration,
+}
+
+impl Histogram {
+    fn observe(&mut self, duration: Duration) {
+        let bucket = BUCKETS_MS.iter().take_while(|&&bound| duration > Duration::from_millis(bound)).count();
+        self.counts[bucket] += 1;
+        self.sum = self.sum.saturating_add(duration);
+    }
+}
+
+/// A bounded table under names that a peer chose.
+#[derive(Debug, Default)]
+pub struct ByName<T>(HashMap<Box<[u8]>, T>);
+
+impl<T: Default> ByName<T> {
+    #[inline]
+    fn update(&mut self, name: &[u8], change: impl FnOnce(&mut T)) {
+        if let Some(known) = self.0.get_mut(name) {
+            return change(known);
+        }
+        let plain = name.iter().all(|byte| byte.is_ascii_alphanumeric() || b"_-./$:".contains(byte));
+        let fits = plain && (1..=MAX_NAME_LENGTH).contains(&name.len()) && self.0.len() < MAX_NAMES;
+        change(self.0.entry(if fits { name } else { b"other" }.into()).or_default());
+    }
+
+    /// In the order of their names.
+    pub fn sorted(&self) -> Vec<(&str, &T)> {
+        let mut entries: Vec<_> =
+            self.0.iter().filter_map(|(name, value)| Some((str::from_utf8(name).ok()?, value))).collect();
+        entries.sort_by_key(|&(name, _)| name);
+        entries
+    }
+}

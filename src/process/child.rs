@@ -1,0 +1,176 @@
+//! pipeward's handle on a child: orders go to the guardian or, if that was killed, are carried out here.
+
+use std::ffi::OsString;
+use std::io;
+use std::os::unix::net::UnixStream as StdStream;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+use std::time::{Duration, Instant};
+
+use tokio::io::{AsyncBufReadExt, BufReader, Lines};
+use tokio::net::UnixStream;
+use tokio::sync::oneshot;
+
+use super::oom::OomWatch;
+use super::orders::{Assignment, Order, Report, Spare, decode, encode};
+use super::ward::{KILL_WAIT, Ward};
+use super::{Reaper, SpawnError};
+use crate::sys::Status;
+
+#[derive(Clone, Debug)]
+pub enum Ended {
+    Exited { status: Status, oom: bool },
+    NotStarted(SpawnError),
+}
+
+#[derive(Debug)]
+pub struct Child {
+    program: OsString,
+    reaper: Reaper,
+    /// The guardian's reports, until it closes its socket.
+    reports: Option<Lines<BufReader<UnixStream>>>,
+    /// Until the guardian has been reaped.
+    guardian: Option<oneshot::Receiver<Status>>,
+    /// The child's status, should pipeward become its parent.
+    adopted: Option<oneshot::Receiver<Status>>,
+    /// Its pid is 0 until the guardian has reported it.
+    ward: Ward,
+    oom: Option<OomWatch>,
+    /// pipeward sent SIGKILL, so the kernel is not to blame for it.
+    killed: bool,
+}
+
+impl Child {
+    pub(super) fn new(
+        guardian: i32,
+        control: StdStream,
+        assignment: Assignment,
+        oom: Option<OomWatch>,
+        reaper: &Reaper,
+    ) -> io::Result<Self> {
+        control.set_nonblocking(true)?;
+        Ok(Self {
+            ward: Ward::new(0, assignment.leads_group),
+            program: assignment.command.into_iter().next().unwrap_or_default(),
+            reaper: reaper.clone(),
+            reports: Some(BufReader::with_capacity(256, UnixStream::from_std(control)?).lines()),
+            guardian: Some(reaper.watch(guardian)),
+            adopted: None,
+            oom,
+            killed: false,
+        })
+    }
+
+    /// The child's pid, once it is known.
+    pub fn pid(&self) -> Option<i32> {
+        Some(self.ward.pid).filter(|&pid| pid > 0)
+    }
+
+    /// Tells that the child was heard from.
+    #[inline]
+    pub fn seen_alive(&mut self, now: Instant) {
+        if let Some(oom) = &mut self.oom {
+            oom.refresh(now);
+        }
+    }
+
+    pub fn forward(&mut self, signal: i32) {
+        self.order(Order::Forward(signal));
+    }
+
+    pub fn terminate(&mut self) {
+        self.order(Order::Terminate);
+    }
+
+    pub fn kill(&mut self) {
+        self.killed = true;
+        self.order(Order::Kill);
+    }
+
+    /// Ready once, when the child has ended.
+    pub fn poll_ended(&mut self, cx: &mut Context<'_>) -> Poll<Ended> {
+        if self.ward.reaped {
+            return Poll::Pending;
+        }
+        let ended = match ready!(self.poll_status(cx)) {
+            Ok(status) => {
+                let oom = self.oom.as_mut().is_some_and(|oom| oom.explains(status, Instant::now()));
+                Ended::Exited { status, oom: oom && !self.killed }
+            }
+            Err(error) => Ended::NotStarted(error),
+        };
+        self.ward.reaped = true;
+        Poll::Ready(ended)
+    }
+
+    /// Ends what is left of the tree, and waits for that. The `Signals` must be polled meanwhile.
+    pub async fn sweep(mut self, spare: Spare, grace: Duration) {
+        let order = Order::Sweep(spare, grace);
+        self.tell_guardian(order);
+        if let Some(guardian) = self.guardian.take() {
+            let patience = grace + 2 * KILL_WAIT;
+            if !matches!(tokio::time::timeout(patience, guardian).await, Ok(Ok(Status::Signal(_)))) {
+                return;
+            }
+        }
+        let tree = self.reaper.adopted_tree(self.pid().unwrap_or(-1));
+        let mut ward = self.ward;
+        // Reaping goes on meanwhile, so the child's pid cannot be relied on.
+        ward.reaped = true;
+        let pause = |wait| {
+            std::thread::sleep(wait);
+            true
+        };
+        let _ = tokio::task::spawn_blocking(move || ward.obey(order, tree, pause)).await;
+        self.reaper.reap();
+    }
+
+    fn poll_status(&mut self, cx: &mut Context<'_>) -> Poll<Result<Status, SpawnError>> {
+        while let Some(reports) = &mut self.reports {
+            match ready!(Pin::new(reports).poll_next_line(cx)).ok().flatten().as_deref().and_then(decode) {
+                Some(Report::Started(pid)) => {
+                    self.ward.pid = pid;
+                    self.adopted = Some(self.reaper.watch(pid));
+                }
+                Some(Report::Warning(text)) => tracing::warn!("{text}"),
+                Some(Report::Exited(status)) => return Poll::Ready(Ok(status)),
+                Some(Report::NotStarted(errno)) => {
+                    return Poll::Ready(Err(SpawnError::new(
+                        &self.program,
+                        &io::Error::from_raw_os_error(errno),
+                    )));
+                }
+                None => self.reports = None,
+            }
+        }
+        if let Some(guardian) = &mut self.guardian {
+            let _ = ready!(Pin::new(guardian).poll(cx));
+            self.guardian = None;
+            tracing::warn!(
+                "the guardian process died. The child carries on, but would outlive a SIGKILL of pipeward"
+            );
+        }
+        let Some(adopted) = &mut self.adopted else {
+            return Poll::Ready(Err(SpawnError::of_guardian(&"it died at once")));
+        };
+        let status = match self.reaper.claim(self.ward.pid) {
+            Some(status) => Ok(status),
+            None => ready!(Pin::new(adopted).poll(cx)),
+        };
+        Poll::Ready(status.map_err(|_| SpawnError::of_guardian(&"it died with the child's status")))
+    }
+
+    fn order(&mut self, order: Order) {
+        let unreaped = self.adopted.as_ref().is_some_and(oneshot::Receiver::is_empty);
+        if !self.tell_guardian(order) && unreaped {
+            self.ward.obey(order, self.reaper.adopted_tree(self.ward.pid), |_| false);
+        }
+    }
+
+    /// Returns false if the guardian is gone. A full socket loses the order, as a full queue loses a signal.
+    fn tell_guardian(&mut self, order: Order) -> bool {
+        let Some(reports) = &mut self.reports else { return false };
+        let sent = rustix::io::write(reports.get_ref().get_ref(), &encode(&order));
+        matches!(sent, Ok(_) | Err(rustix::io::Errno::AGAIN))
+    }
+}

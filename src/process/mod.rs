@@ -1,0 +1,24 @@
+//! Starting the child, keeping hold of its tree, and finding out why it ended.
+//!
+//! ```text
+//! gateway ── pipeward ── guardian ── child ── descendants
+//! ```
+//!
+//! The guardian is the child's parent and subreaper, so the tree is simply its descendants. It
+//! outlives a SIGKILL of pipeward and then kills them. Data does not pass through it.
+
+mod child;
+mod guardian;
+mod oom;
+mod orders;
+mod reaper;
+mod signals;
+mod spawn;
+mod ward;
+
+pub use child::{Child, Ended};
+pub use guardian::{GUARDIAN_NAME, guard};
+pub use orders::Spare;
+pub use reaper::Reaper;
+pub use signals::{Notice, Signals};
+pub use spawn::{Launch, SpawnError, exec_directly};

@@ -1,0 +1,61 @@
+//! What pipeward and its guardian tell each other, as JSON lines. Both are the same executable, so
+//! this format has no version.
+
+use std::ffi::OsString;
+use std::time::Duration;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::sys::{SignalState, Status};
+
+/// The first line to the guardian. The command does not go in its arguments, where a `pkill -f` meant
+/// for the child would match it.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Assignment {
+    pub command: Vec<OsString>,
+    /// The child leads a new process group, rather than share pipeward's.
+    pub leads_group: bool,
+    pub oom_score_adj: Option<i32>,
+    pub signals: SignalState,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Order {
+    /// Pass this signal to the child, or to the group that it leads.
+    Forward(i32),
+    /// SIGTERM the tree.
+    Terminate,
+    /// SIGKILL the tree.
+    Kill,
+    /// End what is left of the tree, with this long between SIGTERM and SIGKILL, and exit.
+    Sweep(Spare, Duration),
+}
+
+/// Which processes may outlive the child.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Spare {
+    Nothing,
+    /// Those that called `setsid`, and what they started.
+    OtherSessions,
+    Everything,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Report {
+    Started(i32),
+    /// The `errno` of the attempt.
+    NotStarted(i32),
+    Warning(String),
+    Exited(Status),
+}
+
+pub fn encode(message: &impl Serialize) -> Vec<u8> {
+    let mut line = serde_json::to_vec(message).unwrap_or_default();
+    line.push(b'\n');
+    line
+}
+
+pub fn decode<T: DeserializeOwned>(line: &str) -> Option<T> {
+    serde_json::from_str(line).ok()
+}

@@ -1,0 +1,84 @@
+//! The one place where pipeward waits for its children, since two would steal each other's statuses.
+
+use std::cell::RefCell;
+use std::collections::{HashMap, HashSet};
+use std::rc::Rc;
+
+use tokio::sync::oneshot;
+
+use crate::sys::{self, Process, Status};
+
+#[derive(Clone, Debug)]
+pub struct Reaper(Rc<RefCell<State>>);
+
+#[derive(Debug)]
+struct State {
+    watched: HashMap<i32, oneshot::Sender<Status>>,
+    /// Statuses that nobody had asked for when they came, the latest last.
+    unclaimed: Vec<(i32, Status)>,
+    /// pipeward adopts processes that no guardian ever had: as pid 1, or because the program that
+    /// exec'd it had children.
+    has_strangers: bool,
+}
+
+/// A guardian can die with its report of the child's pid still unread, but only just.
+const MAX_UNCLAIMED: usize = 64;
+
+impl Reaper {
+    /// Makes this process a subreaper, so that it gets the tree of a guardian that is killed.
+    pub fn new() -> Self {
+        let has_strangers = sys::has_children() || std::process::id() == 1;
+        let _ = sys::become_subreaper();
+        Self(Rc::new(RefCell::new(State { watched: HashMap::new(), unclaimed: Vec::new(), has_strangers })))
+    }
+
+    /// The status of a process that pipeward started or may come to adopt.
+    pub(super) fn watch(&self, pid: i32) -> oneshot::Receiver<Status> {
+        let (sender, receiver) = oneshot::channel();
+        let mut state = self.0.borrow_mut();
+        state.watched.retain(|_, sender| !sender.is_closed());
+        state.watched.insert(pid, sender);
+        receiver
+    }
+
+    /// The status of a process that was reaped before it could be watched.
+    pub(super) fn claim(&self, pid: i32) -> Option<Status> {
+        self.0.borrow().unclaimed.iter().rfind(|(reaped, _)| *reaped == pid).map(|&(_, status)| status)
+    }
+
+    pub(super) fn reap(&self) {
+        let mut state = self.0.borrow_mut();
+        while let Some((pid, status)) = sys::next_exit() {
+            sys::reap(pid);
+            match state.watched.remove(&pid) {
+                Some(sender) => drop(sender.send(status)),
+                None => state.unclaimed.push((pid, status)),
+            }
+            if state.unclaimed.len() > MAX_UNCLAIMED {
+                state.unclaimed.remove(0);
+            }
+        }
+    }
+
+    /// A way to list the tree of `child` once its guardian is dead. In doubt, a process is left out.
+    pub(super) fn adopted_tree(&self, child: i32) -> impl Fn() -> Vec<Process> + Send + 'static {
+        let state = self.0.borrow();
+        let (has_strangers, others): (bool, HashSet<i32>) =
+            (state.has_strangers, state.watched.keys().copied().collect());
+        move || {
+            // The pids above mean nothing in a /proc from another namespace.
+            let Some(own) = Process::own().filter(|own| own.pid as u32 == std::process::id()) else {
+                return Vec::new();
+            };
+            let mut members = HashSet::new();
+            let mut tree = sys::descendants(own.pid);
+            tree.retain(|process| {
+                let adopted = process.parent == own.pid
+                    && ([process.pid, process.group].contains(&child)
+                        || !(has_strangers || others.contains(&process.pid)));
+                (adopted || members.contains(&process.parent)) && members.insert(process.pid)
+            });
+            tree
+        }
+    }
+}

@@ -1,0 +1,95 @@
+//! The signals that pipeward gets, and what each means for the child.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::task::{Context, Poll, ready};
+
+use libc::{SIGBUS, SIGCHLD, SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGSEGV, SIGTSTP, SIGTTIN, SIGTTOU, SIGWINCH};
+use rustix::process::{Pid, getppid};
+use tokio::io::Interest;
+
+use super::Reaper;
+use crate::sys::{self, Caught, Registered, SignalQueue, SignalState};
+
+/// Blocking the first two would turn a background job's use of the terminal into an error. Rust
+/// needs the others to report a stack overflow.
+const LEFT_ALONE: &[i32] = &[SIGTTIN, SIGTTOU, SIGSEGV, SIGBUS];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Notice {
+    /// A signal came. `forward` is false if the child got it too.
+    Signal {
+        signal: i32,
+        forward: bool,
+    },
+    ParentExited,
+}
+
+#[derive(Debug)]
+pub struct Signals {
+    queue: SignalQueue,
+    pending: Registered,
+    reaper: Reaper,
+    /// Until its exit has been noticed.
+    parent: Option<Pid>,
+    /// The child leads a group of its own, as pipeward does.
+    pub(super) child_leads_group: bool,
+    pub(super) inherited: SignalState,
+}
+
+impl Signals {
+    /// Takes over this process's signals. Call it inside the runtime, before any thread starts.
+    pub fn take_over() -> io::Result<Self> {
+        let parent = getppid();
+        let inherited = SignalState::take_over(LEFT_ALONE);
+        let queue = SignalQueue::new(LEFT_ALONE)?;
+        let pending = sys::register(queue.as_fd().try_clone_to_owned()?, Interest::READABLE)?;
+        let _ = sys::signal_on_parent_exit();
+        if getppid() != parent {
+            // The parent left too early to cause the signal.
+            let _ = rustix::process::kill_process(rustix::process::getpid(), rustix::process::Signal::CHILD);
+        }
+        let leads_group = sys::own_group().is_some_and(|group| group as u32 == std::process::id());
+        let child_leads_group = leads_group && !sys::in_foreground();
+        Ok(Self { queue, pending, reaper: Reaper::new(), parent, child_leads_group, inherited })
+    }
+
+    pub(super) fn reaper(&self) -> &Reaper {
+        &self.reaper
+    }
+
+    /// Also reaps, so it has to be polled for as long as a child is waited for.
+    pub fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Notice> {
+        loop {
+            let Ok(mut guard) = ready!(self.pending.poll_read_ready(cx)) else { return Poll::Pending };
+            match self.queue.next() {
+                Some(caught) if caught.signal == SIGCHLD => self.reaper.reap(),
+                Some(caught) if caught.from_self => {}
+                Some(caught) => {
+                    return Poll::Ready(Notice::Signal {
+                        signal: caught.signal,
+                        forward: !self.reached_child(caught),
+                    });
+                }
+                None => {
+                    guard.clear_ready();
+                    if self.parent.take_if(|parent| getppid() != Some(*parent)).is_some() {
+                        return Poll::Ready(Notice::ParentExited);
+                    }
+                }
+            }
+        }
+    }
+
+    /// Whether the terminal sent this to a group that the child is in. Many programs take a second
+    /// Ctrl-C as an order to quit at once.
+    fn reached_child(&self, caught: Caught) -> bool {
+        let to_group = match caught.signal {
+            SIGINT | SIGQUIT | SIGTSTP | SIGWINCH => true,
+            // A hang-up goes to the session's leader alone.
+            SIGHUP | SIGCONT => !sys::leads_session(),
+            _ => false,
+        };
+        caught.from_kernel && to_group && !self.child_leads_group
+    }
+}

@@ -1,0 +1,181 @@
+//! The answers that pipeward gives in a peer's stead.
+
+use std::collections::VecDeque;
+use std::rc::Rc;
+use std::time::Instant;
+
+use super::lane::Outlet;
+use super::ledger::{Late, Work};
+use super::report::{Dropped, Observer, Stamp};
+use super::{Books, Direction, Probe};
+use crate::dialect::{Exit, Failure, Heading, Kind, Reason};
+use crate::wire::{Framing, Key, Value, header_for};
+
+/// The answers to one batch go in arrays of about this size at most.
+const MAX_BATCH_ANSWER: u64 = 1 << 20;
+
+/// What many failures may have in common.
+#[derive(Debug)]
+pub struct Cause {
+    pub reason: Reason,
+    pub message: String,
+    pub exit: Option<Exit>,
+}
+
+#[derive(Debug)]
+struct Owed {
+    work: Work,
+    cause: Rc<Cause>,
+    delivered: bool,
+}
+
+/// Answers that are decided but not yet phrased. With its stderr tail an answer is twenty times this
+/// size, so that waits until the queue has room.
+#[derive(Debug, Default)]
+pub struct Backlog {
+    owed: VecDeque<Owed>,
+    weight: usize,
+}
+
+impl Backlog {
+    pub fn is_empty(&self) -> bool {
+        self.owed.is_empty()
+    }
+
+    pub fn len(&self) -> usize {
+        self.owed.len()
+    }
+
+    pub fn weight(&self) -> usize {
+        self.weight
+    }
+
+    fn push(&mut self, owed: Owed) {
+        self.weight += size_of::<Owed>() + owed.work.id.len();
+        self.owed.push_back(owed);
+    }
+
+    fn pop(&mut self) -> Option<Owed> {
+        let owed = self.owed.pop_front()?;
+        self.weight -= size_of::<Owed>() + owed.work.id.len();
+        Some(owed)
+    }
+}
+
+impl<O: Observer> Books<O> {
+    pub(super) fn cause(&self, reason: Reason, text: impl std::fmt::Display) -> Rc<Cause> {
+        Rc::new(Cause { reason, message: format!("{}: {text}", self.settings.name), exit: None })
+    }
+
+    /// Fails a request that went, or was to go, in `direction`. It must no longer be in the ledger.
+    pub(super) fn fail(&mut self, direction: Direction, work: Work, cause: &Rc<Cause>, delivered: bool) {
+        self.observer.failure(cause.reason);
+        self.unanswered += u64::from(direction == Direction::ToChild && !work.standing);
+        if delivered {
+            self.lanes[direction].ledger.remember(Key::of(Value(&work.id)), Late::Drop);
+        }
+        let back = &mut self.lanes[direction.reverse()];
+        if back.outlet == Outlet::Open {
+            back.backlog.push(Owed { work, cause: cause.clone(), delivered });
+        }
+    }
+
+    /// Fails the gateway's open requests, or with `only_unread` those that the child cannot have read.
+    pub(super) fn fail_open(
+        &mut self,
+        cause: &Rc<Cause>,
+        only_unread: bool,
+        probe: &mut dyn Probe,
+        now: Instant,
+    ) {
+        let never_read = probe.never_read();
+        let lane = &mut self.lanes[Direction::ToChild];
+        let outbox = &lane.outbox;
+        let unread =
+            |work: &Work| outbox.is_unwritten(work.ticket) || outbox.lies_in_last(work.ticket, never_read);
+        let failed = lane.ledger.close_where(|work| !only_unread || unread(work));
+        let failed: Vec<(bool, Work)> = failed.into_iter().map(|work| (!unread(&work), work)).collect();
+        if lane.outlet == Outlet::Open {
+            let mut stamps = Vec::new();
+            let is_failed = |ticket, _| failed.binary_search_by_key(&ticket, |(_, work)| work.ticket).is_ok();
+            lane.outbox.withdraw(is_failed, |stamp| stamps.push(stamp));
+            stamps.into_iter().for_each(|stamp| self.drop_message(stamp, Dropped::Refused, now));
+        }
+        for (delivered, work) in failed {
+            self.fail(Direction::ToChild, work, cause, delivered);
+        }
+    }
+
+    /// Moves answers from the backlog to the outbox while that has room.
+    pub(super) fn phrase_answers(&mut self, direction: Direction, now: Instant) {
+        let limit = self.settings.limit(direction).0;
+        while !self.lanes[direction].backlog.is_empty()
+            && self.lanes[direction].outbox.weight() < self.settings.max_queue
+        {
+            let Some(first) = self.lanes[direction].backlog.pop() else { return };
+            let mut message = self.phrase(direction, &first, now);
+            if first.work.batch_index.is_some() {
+                let room = limit.min(MAX_BATCH_ANSWER).saturating_sub(2 * message.len() as u64);
+                let in_batch = |next: &Owed| {
+                    next.work.batch_index > first.work.batch_index && next.work.ticket == first.work.ticket
+                };
+                while (message.len() as u64) < room
+                    && self.lanes[direction].backlog.owed.front().is_some_and(in_batch)
+                    && let Some(next) = self.lanes[direction].backlog.pop()
+                {
+                    message.push(b',');
+                    message.extend(self.phrase(direction, &next, now));
+                }
+                message = [b"[", &message[..], b"]"].concat();
+            }
+            self.send_own(direction, &message);
+        }
+    }
+
+    /// Queues a message of pipeward's own, framed for its receiver.
+    pub(super) fn send_own(&mut self, direction: Direction, message: &[u8]) {
+        let outbox = &mut self.lanes[direction].outbox;
+        let (before, after) = match self.settings.framing_towards(direction) {
+            Framing::ContentLength => (header_for(message.len()), ""),
+            Framing::Lines if outbox.mid_line() => ("\n".into(), "\n"),
+            Framing::Lines => (String::new(), "\n"),
+        };
+        for part in [before.as_bytes(), message, after.as_bytes()] {
+            outbox.copy(part);
+        }
+        outbox.seal();
+    }
+
+    fn phrase(&mut self, direction: Direction, owed: &Owed, now: Instant) -> Vec<u8> {
+        let Owed { work, cause, delivered } = owed;
+        let about_child = !matches!(cause.reason, Reason::TooLarge | Reason::Overloaded);
+        let stderr = about_child.then(|| self.tail.masked(&self.settings.secrets));
+        let mut failure = Failure {
+            message: &cause.message,
+            reason: cause.reason,
+            delivered: *delivered,
+            exit: cause.exit,
+            stderr,
+        };
+        let message = loop {
+            let message = self.dialect.fail_request(&work.id, &failure);
+            // The receiver has a limit for a reason, so the tail gives way to it. Two bytes are for a batch.
+            let excess = (message.len() as u64 + 2).saturating_sub(self.settings.limit(direction).0) as usize;
+            match failure.stderr.filter(|_| excess > 0) {
+                Some(tail) => {
+                    failure.stderr =
+                        tail.get(tail.ceil_char_boundary(excess)..).filter(|rest| !rest.is_empty())
+                }
+                None => break message,
+            }
+        };
+        let heading = Heading { kind: Kind::Error, method: None, id: Some(Value(&work.id)) };
+        let stamp = Stamp::new(direction, &heading, message.len() as u64, now);
+        self.lanes[direction].outbox.stamp(Stamp {
+            method: work.method.clone(),
+            latency: Some(now - work.opened),
+            ..stamp
+        });
+        message
+    }
+}

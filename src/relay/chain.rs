@@ -1,0 +1,90 @@
+//! A queue of bytes. Small pieces are packed together, so that one write takes many messages and the
+//! memory held is what is counted. Large ones are kept as they are.
+
+use std::collections::VecDeque;
+use std::io::IoSlice;
+
+use bytes::{Buf, Bytes};
+
+/// The capacity of a default pipe, and so the most that one write usually takes.
+const SEGMENT: usize = 64 << 10;
+
+#[derive(Debug, Default)]
+pub struct Chain {
+    sealed: VecDeque<Bytes>,
+    /// Comes after `sealed`. Its memory is reused, so a quiet relay does not allocate.
+    tail: Vec<u8>,
+    /// How much of `tail` is gone. Not zero only while `sealed` is empty.
+    tail_start: usize,
+    len: usize,
+}
+
+impl Chain {
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    #[inline]
+    pub fn copy(&mut self, bytes: &[u8]) {
+        if self.tail.len() + bytes.len() > SEGMENT {
+            self.seal();
+        }
+        self.tail.extend_from_slice(bytes);
+        self.len += bytes.len();
+    }
+
+    pub fn adopt(&mut self, bytes: Bytes) {
+        self.seal();
+        self.len += bytes.len();
+        self.sealed.push_back(bytes);
+    }
+
+    /// Fills `slices` from the front, and returns how many it used.
+    pub fn slices<'a>(&'a self, slices: &mut [IoSlice<'a>]) -> usize {
+        let pieces = self.sealed.iter().map(|bytes| &bytes[..]).chain([&self.tail[self.tail_start..]]);
+        slices
+            .iter_mut()
+            .zip(pieces.filter(|piece| !piece.is_empty()))
+            .map(|(slice, piece)| *slice = IoSlice::new(piece))
+            .count()
+    }
+
+    pub fn advance(&mut self, mut count: usize) {
+        self.len -= count;
+        while let Some(front) = self.sealed.front_mut() {
+            if count < front.len() {
+                return front.advance(count);
+            }
+            count -= front.len();
+            self.sealed.pop_front();
+        }
+        self.tail_start += count;
+        if self.tail_start == self.tail.len() {
+            self.tail.clear();
+            self.tail_start = 0;
+        }
+    }
+
+    /// Moves the first `count` bytes to the end of `other`.
+    pub fn move_to(&mut self, other: &mut Self, mut count: usize) {
+        self.seal();
+        while let Some(front) = self.sealed.front().filter(|_| count > 0) {
+            let piece = front.slice(..count.min(front.len()));
+            let length = piece.len();
+            if length > SEGMENT {
+                other.adopt(piece)
+            } else {
+                other.copy(&piece)
+            }
+            self.advance(length);
+            count -= length;
+        }
+    }
+
+    fn seal(&mut self) {
+        if !self.tail.is_empty() {
+            let start = std::mem::take(&mut self.tail_start);
+            self.sealed.push_back(Bytes::from(std::mem::take(&mut self.tail)).slice(start..));
+        }
+    }
+}

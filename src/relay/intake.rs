@@ -1,0 +1,279 @@
+//! What becomes of each frame that is read: booked and queued, refused, or set aside.
+
+use std::ops::Range;
+use std::rc::Rc;
+use std::time::Instant;
+
+use super::answers::Cause;
+use super::lane::Outlet;
+use super::ledger::{Late, MAX_OPEN, Work};
+use super::report::{Dropped, Label, Observer, Stamp};
+use super::{Books, Direction};
+use crate::dialect::{Effect, Effects, Heading, Kind, Reason};
+use crate::wire::{Deframer, Envelope, Frame, Framing, ID, Key, Message, Span, header_for};
+
+/// One message, alone or from a batch, on its way through.
+pub(super) struct Arrival<'a> {
+    pub direction: Direction,
+    pub heading: Heading<'a>,
+    pub batch_index: Option<u32>,
+    pub stamp: Stamp,
+}
+
+impl<O: Observer> Books<O> {
+    /// Takes all the frames that `input` has ready.
+    pub(super) fn take_frames(&mut self, direction: Direction, input: &mut Deframer, now: Instant) {
+        while let Some(frame) = input.next() {
+            match (frame, direction) {
+                (Frame::Message(message), _) if self.is_message(direction, input, &message) => {
+                    self.take_message(direction, input, &message, now)
+                }
+                (Frame::Oversize(oversize), _) => {
+                    self.take_oversize(direction, input.envelopes(), oversize, now)
+                }
+                (other, Direction::ToGateway) => self.take_stray(input, other, now),
+                (other, Direction::ToChild) => self.take_gateway_text(input, other, now),
+            }
+        }
+    }
+
+    /// Queues bytes that are no message.
+    pub(super) fn pass(&mut self, direction: Direction, bytes: &[u8]) {
+        let lane = &mut self.lanes[direction];
+        if lane.outlet != Outlet::Closed {
+            lane.outbox.copy(bytes);
+            lane.outbox.seal();
+        } else if direction == Direction::ToChild && !bytes.is_empty() {
+            self.observer.epipe();
+        }
+    }
+
+    /// What the gateway sends that is no message is for the child to reject, as it would unwrapped.
+    fn take_gateway_text(&mut self, input: &Deframer, frame: Frame, now: Instant) {
+        let lane = &self.lanes[Direction::ToChild];
+        if let (Frame::Fragment(span), Some(cause)) = (&frame, lane.refusing.clone()) {
+            let size = span.end - span.start;
+            return self.refuse_all(Direction::ToChild, input.envelopes(), size, &cause, now);
+        }
+        let span = match frame {
+            Frame::Ending(span) if lane.outbox.mid_line() => span,
+            Frame::Text(span) | Frame::Fragment(span) | Frame::Message(Message { whole: span, .. }) => span,
+            _ => return,
+        };
+        if !self.settings.translates() {
+            self.pass(Direction::ToChild, input.bytes(span));
+        } else if !input.bytes(span).trim_ascii().is_empty()
+            && self.first_time(super::Warning::Untranslatable)
+        {
+            tracing::warn!(
+                "dropped text from the gateway that is not JSON, since it cannot be put in the child's framing"
+            );
+        }
+    }
+
+    #[inline]
+    fn take_message(&mut self, direction: Direction, input: &mut Deframer, message: &Message, now: Instant) {
+        let envelopes = input.envelopes();
+        let size = message.value.end - message.value.start;
+        if envelopes.overflowed() || envelopes.iter().any(|envelope| envelope.too_long(ID)) {
+            return self.take_untrackable(direction, envelopes, size, now);
+        }
+        if !envelopes.is_batch() {
+            if envelopes
+                .first()
+                .is_some_and(|envelope| self.admit(direction, &envelope, None, size, message.glued, now))
+            {
+                self.forward(direction, input, message);
+            }
+            return;
+        }
+        let mut kept: Vec<Range<usize>> = Vec::new();
+        let mut count = 0;
+        for (index, envelope) in (0..).zip(envelopes.iter()) {
+            count += 1;
+            if self.admit(direction, &envelope, Some(index), envelope.span().len() as u64, message.glued, now)
+            {
+                kept.push(envelope.span());
+            }
+        }
+        if count == 0 && !self.queue_stamp(Stamp::new(direction, &Heading::OTHER, size, now), now) {
+            return;
+        }
+        if kept.len() == count {
+            self.forward(direction, input, message);
+        } else if !kept.is_empty() {
+            let batch = input.bytes(message.value.clone());
+            let members: Vec<&[u8]> = kept.into_iter().map(|span| &batch[span]).collect();
+            let mut rest = [b"[", &members.join(&b',')[..], b"]"].concat();
+            rest.retain(|byte| !matches!(byte, b'\r' | b'\n'));
+            self.send_own(direction, &rest);
+        }
+    }
+
+    /// Books one message. Returns true if its stamp is queued, and its bytes must follow.
+    #[inline]
+    fn admit(
+        &mut self,
+        direction: Direction,
+        envelope: &Envelope<'_>,
+        batch_index: Option<u32>,
+        size: u64,
+        glued: bool,
+        now: Instant,
+    ) -> bool {
+        let heading = self.dialect.heading(envelope);
+        let mut effects = Effects::new();
+        self.dialect.effects(direction, envelope, &heading, &mut effects);
+        let mut arrival =
+            Arrival { direction, heading, batch_index, stamp: Stamp::new(direction, &heading, size, now) };
+        let mut standing = false;
+        for effect in effects {
+            match effect {
+                Effect::Standing => standing = true,
+                Effect::Progress => arrival.stamp.progress = true,
+                Effect::Cancel(id) => {
+                    let (ledger, key) = (&mut self.lanes[direction].ledger, Key::of(id));
+                    if ledger.close(&key).is_some() {
+                        ledger.remember(key, Late::Forward);
+                    }
+                }
+            }
+        }
+        if heading.kind == Kind::Request {
+            if let Some(cause) = self.reason_to_refuse(direction) {
+                self.refuse(arrival, &cause, now);
+                return false;
+            }
+            if let Some(id) = heading.id {
+                let work = Work { standing, ..self.work_for(&arrival) };
+                self.lanes[direction].ledger.open(Key::of(id), work);
+            }
+        } else if heading.kind.is_answer() && !self.book_answer(&mut arrival, envelope, glued, now) {
+            self.drop_message(arrival.stamp, Dropped::Late, now);
+            return false;
+        }
+        self.queue_stamp(arrival.stamp, now)
+    }
+
+    #[inline]
+    fn queue_stamp(&mut self, stamp: Stamp, now: Instant) -> bool {
+        let lane = &mut self.lanes[stamp.direction];
+        let open = lane.outlet != Outlet::Closed;
+        if open {
+            lane.outbox.stamp(stamp)
+        } else {
+            self.drop_message(stamp, Dropped::NoReader, now)
+        }
+        open
+    }
+
+    #[inline]
+    fn reason_to_refuse(&self, direction: Direction) -> Option<Rc<Cause>> {
+        let lane = &self.lanes[direction];
+        let overloaded = || {
+            self.cause(
+                Reason::Overloaded,
+                format_args!(
+                    "too many requests are open at once (the limit is {MAX_OPEN}, or 16 MiB of ids)"
+                ),
+            )
+        };
+        lane.refusing.clone().or_else(|| lane.ledger.is_full().then(overloaded))
+    }
+
+    /// Answers a request without passing it on.
+    pub(super) fn refuse(&mut self, arrival: Arrival<'_>, cause: &Rc<Cause>, now: Instant) {
+        let work = self.work_for(&arrival);
+        let why = match cause.reason {
+            Reason::TooLarge => Dropped::TooLarge,
+            _ if self.lanes[arrival.direction].outlet == Outlet::Closed => Dropped::NoReader,
+            _ => Dropped::Refused,
+        };
+        self.drop_message(arrival.stamp, why, now);
+        self.fail(arrival.direction, work, cause, false);
+    }
+
+    #[inline]
+    fn work_for(&self, arrival: &Arrival<'_>) -> Work {
+        Work {
+            id: Label::from_slice(arrival.heading.id.map_or(b"null", |id| id.0)),
+            method: arrival.stamp.method.clone(),
+            opened: arrival.stamp.at,
+            ticket: self.lanes[arrival.direction].outbox.next_ticket(),
+            batch_index: arrival.batch_index,
+            standing: false,
+            ambiguous: false,
+            suspect: false,
+        }
+    }
+
+    /// Closes the request that this answers. Returns false if the requester has its answer already.
+    #[inline]
+    fn book_answer(
+        &mut self,
+        arrival: &mut Arrival<'_>,
+        envelope: &Envelope<'_>,
+        glued: bool,
+        now: Instant,
+    ) -> bool {
+        let direction = arrival.direction;
+        let Some(id) = arrival.heading.id else { return true };
+        let key = Key::of(id);
+        if direction == Direction::ToChild
+            && let Some(same_id) = self.lanes[Direction::ToChild].ledger.get_mut(&key)
+        {
+            same_id.ambiguous = true;
+        }
+        let ledger = &mut self.lanes[direction.reverse()].ledger;
+        let Some(work) = ledger.close(&key) else {
+            let late = ledger.recall(&key);
+            if late.is_none() && direction == Direction::ToGateway {
+                self.warn_of_mismatch(id);
+            }
+            return late != Some(Late::Drop);
+        };
+        if glued {
+            // It may have been a logged copy, with the real one still to come.
+            ledger.remember(key, Late::Drop);
+        }
+        if direction == Direction::ToGateway {
+            self.warn_if_empty(envelope);
+        }
+        arrival.stamp.progress = direction == Direction::ToGateway;
+        arrival.stamp.latency = Some(now - work.opened);
+        arrival.stamp.method = work.method;
+        true
+    }
+
+    /// Queues a message's bytes: as they came, unless the receiver's framing needs otherwise.
+    #[inline]
+    fn forward(&mut self, direction: Direction, input: &mut Deframer, message: &Message) {
+        let outbox = &mut self.lanes[direction].outbox;
+        let mut add_newline = false;
+        let span: Span = match self.settings.framing_towards(direction) {
+            Framing::ContentLength if message.declared_rightly == Some(true) => message.whole.clone(),
+            Framing::ContentLength => {
+                outbox.copy(header_for((message.value.end - message.value.start) as usize).as_bytes());
+                message.value.clone()
+            }
+            Framing::Lines => {
+                // What the gateway leaves unterminated stays so, since the child worked with that unwrapped.
+                let tidy = direction == Direction::ToGateway || self.settings.translates();
+                if tidy && outbox.mid_line() {
+                    outbox.copy(b"\n");
+                }
+                let reframe = message.multiline || message.declared_rightly.is_some();
+                add_newline = reframe || (tidy && !message.terminated);
+                if reframe { input.flatten(message.value.clone()) } else { message.whole.clone() }
+            }
+        };
+        match input.detach(span.clone()) {
+            Some(bytes) => outbox.adopt(bytes),
+            None => outbox.copy(input.bytes(span)),
+        }
+        if add_newline {
+            outbox.copy(b"\n");
+        }
+        outbox.seal();
+    }
+}

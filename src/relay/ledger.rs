@@ -1,0 +1,142 @@
+//! The requests that one side has open with the other.
+
+use std::collections::VecDeque;
+use std::collections::hash_map::Entry;
+use std::time::Instant;
+
+use foldhash::HashMap;
+
+use super::outbox::Ticket;
+use super::report::Label;
+use crate::wire::Key;
+
+/// The most requests open at once in one direction. Further ones are refused as `overloaded`.
+pub const MAX_OPEN: usize = 200_000;
+/// The most bytes that their ids may have together.
+const MAX_ID_BYTES: usize = 16 << 20;
+/// A table with room for this many is given back when it has emptied.
+const KEEP_CAPACITY: usize = 1024;
+
+#[derive(Clone, Debug)]
+pub struct Work {
+    /// The id as the JSON text it came as.
+    pub id: Label,
+    pub method: Label,
+    pub opened: Instant,
+    /// The outbox entry that carries it, and its place there if that is a batch.
+    pub ticket: Ticket,
+    pub batch_index: Option<u32>,
+    /// Nobody waits for its answer.
+    pub standing: bool,
+    /// An answer with the same id went the other way, so a logged copy of one proves nothing.
+    pub ambiguous: bool,
+    /// The child has written what looks like a broken answer to it.
+    pub suspect: bool,
+}
+
+/// What to do with an answer to a request that is no longer open.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Late {
+    /// The requester has an answer already.
+    Drop,
+    /// The requester cancelled, and would have got this unwrapped too.
+    Forward,
+}
+
+#[derive(Debug)]
+struct Slot {
+    first: Work,
+    /// Later requests that reuse the id. Each is owed an answer, and the oldest gets the first.
+    #[allow(clippy::box_collection, reason = "nearly always absent, and a quarter of the size this way")]
+    more: Option<Box<VecDeque<Work>>>,
+}
+
+#[derive(Debug, Default)]
+pub struct Ledger {
+    open: HashMap<Key, Slot>,
+    count: usize,
+    standing: usize,
+    id_bytes: usize,
+    /// Closed ids in two generations. The older is forgotten when the newer is full.
+    closed: [HashMap<Key, Late>; 2],
+    closed_bytes: usize,
+}
+
+impl Ledger {
+    pub fn len(&self) -> usize {
+        self.count
+    }
+
+    /// How many answers somebody is waiting for.
+    pub fn awaited(&self) -> usize {
+        self.count - self.standing
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.count >= MAX_OPEN || self.id_bytes >= MAX_ID_BYTES
+    }
+
+    #[inline]
+    pub fn open(&mut self, key: Key, work: Work) {
+        self.count += 1;
+        self.standing += usize::from(work.standing);
+        self.id_bytes += work.id.len();
+        match self.open.entry(key) {
+            Entry::Occupied(slot) => slot.into_mut().more.get_or_insert_default().push_back(work),
+            Entry::Vacant(slot) => drop(slot.insert(Slot { first: work, more: None })),
+        }
+    }
+
+    pub fn get_mut(&mut self, key: &Key) -> Option<&mut Work> {
+        self.open.get_mut(key).map(|slot| &mut slot.first)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Work> {
+        self.open.values().flat_map(|slot| {
+            std::iter::once(&slot.first).chain(slot.more.iter().flat_map(|more| more.iter()))
+        })
+    }
+
+    #[inline]
+    pub fn close(&mut self, key: &Key) -> Option<Work> {
+        let Slot { first, more } = self.open.remove(key)?;
+        if let Some(mut more) = more
+            && let Some(next) = more.pop_front()
+        {
+            self.open.insert(key.clone(), Slot { first: next, more: Some(more) });
+        }
+        self.count -= 1;
+        self.standing -= usize::from(first.standing);
+        self.id_bytes -= first.id.len();
+        if self.count == 0 && self.open.capacity() > KEEP_CAPACITY {
+            self.open = HashMap::default();
+        }
+        Some(first)
+    }
+
+    /// Closes the requests that `picked` chooses, and returns them in the order they were sent.
+    pub fn close_where(&mut self, mut picked: impl FnMut(&Work) -> bool) -> Vec<Work> {
+        let mut closed = Vec::new();
+        (self.count, self.standing, self.id_bytes) = (0, 0, 0);
+        for (key, slot) in std::mem::take(&mut self.open) {
+            for work in std::iter::once(slot.first).chain(slot.more.into_iter().flat_map(|more| *more)) {
+                if picked(&work) { closed.push(work) } else { self.open(key.clone(), work) }
+            }
+        }
+        closed.sort_unstable_by_key(|work| (work.ticket, work.batch_index));
+        closed
+    }
+
+    pub fn remember(&mut self, key: Key, late: Late) {
+        if self.closed[0].len() >= MAX_OPEN || self.closed_bytes >= MAX_ID_BYTES {
+            self.closed[1] = std::mem::take(&mut self.closed[0]);
+            self.closed_bytes = 0;
+        }
+        self.closed_bytes += key.weight();
+        self.closed[0].insert(key, late);
+    }
+
+    pub fn recall(&self, key: &Key) -> Option<Late> {
+        self.closed.iter().find_map(|closed| closed.get(key)).copied()
+    }
+}

@@ -1,0 +1,324 @@
+//! The relay: every decision about what passes between one gateway and one child.
+//!
+//! It does no I/O and reads no clock. A driver tells it what was read and written and what happened,
+//! with the time, then calls [`Relay::review`] and carries out the [`Action`]s.
+
+mod answers;
+mod chain;
+mod ending;
+mod intake;
+mod lane;
+mod ledger;
+mod mask;
+mod outbox;
+mod oversize;
+mod report;
+mod settings;
+mod sniff;
+mod stray;
+mod tail;
+#[cfg(test)]
+mod tests;
+
+use std::collections::VecDeque;
+use std::io::{self, IoSlice};
+use std::time::{Duration, Instant};
+
+pub use self::ending::Death;
+use self::ending::Ending;
+pub use self::lane::Both;
+use self::lane::{Inlet, Lane, Mode, Outlet};
+pub use self::mask::secrets_among;
+pub use self::report::{Dropped, ExitCause, Obituary, Observer, Snapshot, Stamp, State};
+pub use self::settings::{DialectChoice, Settings};
+use self::stray::Stray;
+use self::tail::Tail;
+use crate::dialect::{self, Dialect, Profile};
+pub use crate::dialect::{Direction, Exit, Kind, Reason};
+use crate::wire::Deframer;
+
+/// What the driver has to do.
+#[derive(Clone, Debug)]
+pub enum Action {
+    /// Stop reading, so that the writer gets EPIPE.
+    CloseInput(Direction),
+    /// Send EOF.
+    CloseOutput(Direction),
+    /// SIGTERM the child's tree.
+    Terminate,
+    /// SIGKILL the child's tree.
+    Kill,
+    /// All is done.
+    Leave(Obituary),
+}
+
+/// Facts that cost a system call, and so are asked for only when a decision needs them.
+pub trait Probe {
+    /// How many of the last bytes written to the child are certain never to be read.
+    fn never_read(&mut self) -> u64;
+}
+
+/// Warnings that are given once.
+#[derive(Clone, Copy, Debug)]
+enum Warning {
+    Mismatch,
+    Headers,
+    EmptyAnswer,
+    Untranslatable,
+}
+
+pub struct Relay<O> {
+    inlets: Both<Inlet>,
+    books: Books<O>,
+    ending: Ending,
+    started: Instant,
+    actions: VecDeque<Action>,
+    /// The earliest step that the last review found not yet due.
+    deadline: Option<Instant>,
+}
+
+/// All that a message can change. It is apart from the inlets, which lend the message.
+struct Books<O> {
+    settings: Settings,
+    observer: O,
+    /// `None` while the dialect is undecided or `raw`.
+    profile: Option<&'static Profile>,
+    dialect: Box<dyn Dialect>,
+    lanes: Both<Lane>,
+    stray: Stray,
+    tail: Tail,
+    stamps: u64,
+    /// How many requests that the gateway was waiting for pipeward has failed.
+    unanswered: u64,
+    oversize_count: u64,
+    /// A bit for each `Warning` given.
+    warned: u8,
+}
+
+impl<O: Observer> Relay<O> {
+    pub fn new(settings: Settings, observer: O, now: Instant) -> io::Result<Self> {
+        let (mode, profile) = match settings.dialect {
+            DialectChoice::Auto => (Mode::Undecided, None),
+            DialectChoice::Raw => (Mode::Raw, None),
+            DialectChoice::Fixed(profile) => (Mode::Framed, Some(profile)),
+        };
+        let spoken = profile.unwrap_or(dialect::PLAINEST);
+        let inlet = |direction: Direction| {
+            let deframer = Deframer::new(
+                settings.framing_towards(direction.reverse()),
+                settings.limit(direction).0,
+                &spoken.fields,
+            )?;
+            io::Result::Ok(Inlet::new(deframer, mode))
+        };
+        Ok(Self {
+            inlets: Both([inlet(Direction::ToChild)?, inlet(Direction::ToGateway)?]),
+            books: Books {
+                settings,
+                observer,
+                profile,
+                dialect: (spoken.start)(),
+                lanes: Both::default(),
+                stray: Stray::default(),
+                tail: Tail::default(),
+                stamps: 0,
+                unanswered: 0,
+                oversize_count: 0,
+                warned: 0,
+            },
+            ending: Ending::default(),
+            started: now,
+            actions: VecDeque::new(),
+            deadline: None,
+        })
+    }
+
+    pub fn observer(&mut self) -> &mut O {
+        &mut self.books.observer
+    }
+
+    /// Whether there is room for more input. A direction waits only on its own queue, and on the
+    /// answers that pipeward itself owes to its sender.
+    #[inline]
+    pub fn wants_input(&self, direction: Direction) -> bool {
+        let (lanes, max) = (&self.books.lanes, self.books.settings.max_queue);
+        let has_room =
+            lanes[direction].outbox.weight() < max && lanes[direction.reverse()].backlog.weight() < max;
+        self.inlets[direction].ended.is_none() && (has_room || self.inlets[direction].allowance > 0)
+    }
+
+    /// Whether the child's latest output was text for stderr.
+    pub fn is_diverting(&self) -> bool {
+        self.books.stray.flowing && !self.ending.has_exited()
+    }
+
+    /// Where to read to.
+    #[inline]
+    pub fn room(&mut self, direction: Direction) -> &mut [u8] {
+        self.inlets[direction].deframer.room()
+    }
+
+    /// `count` bytes were read into the room.
+    pub fn filled(&mut self, direction: Direction, count: usize, now: Instant) {
+        let inlet = &mut self.inlets[direction];
+        inlet.deframer.filled(count);
+        inlet.last_read = Some(now);
+        inlet.allowance = inlet.allowance.saturating_sub(count);
+        self.books.stray.flowing &= direction == Direction::ToChild;
+        self.digest(direction, now);
+    }
+
+    /// The driver chose not to read for now, so the stream must not count as quiet.
+    pub fn held_up(&mut self, direction: Direction, now: Instant) {
+        self.inlets[direction].last_read = Some(now);
+    }
+
+    pub fn input_ended(&mut self, direction: Direction, now: Instant) {
+        self.inlets[direction].ended = Some(now);
+        self.inlets[direction].deframer.finish();
+        self.digest(direction, now);
+    }
+
+    pub fn child_stderr(&mut self, text: &[u8]) {
+        self.books.tail.push(text);
+    }
+
+    /// Fills `slices` with what there is to write, and returns how many it used.
+    #[inline]
+    pub fn output<'a>(&'a self, direction: Direction, slices: &mut [IoSlice<'a>]) -> usize {
+        let lane = &self.books.lanes[direction];
+        if lane.outlet == Outlet::Open { lane.outbox.slices(slices) } else { 0 }
+    }
+
+    pub fn written(&mut self, direction: Direction, count: usize, now: Instant) {
+        let Books { lanes, observer, stamps, .. } = &mut self.books;
+        let lane = &mut lanes[direction];
+        let remember = direction == Direction::ToChild && lane.ledger.len() > 0;
+        observer.written(direction, count);
+        lane.outbox.advance(count, remember, |mut stamp| {
+            *stamps += 1;
+            (stamp.seq, stamp.queued) = (*stamps, now - stamp.at);
+            observer.stamp(&stamp);
+        });
+        if direction == Direction::ToGateway {
+            self.ending.last_write = Some(now);
+            if lanes[Direction::ToChild].ledger.len() == 0 {
+                lanes[Direction::ToChild].outbox.forget_written();
+            }
+        }
+        self.books.phrase_answers(direction, now);
+    }
+
+    /// Acts on all that has happened and on the time. Returns when it has to be called again at the
+    /// latest. Before a call for that deadline, the driver reads whatever there is to read, since
+    /// several deadlines are about silence.
+    pub fn review(&mut self, probe: &mut dyn Probe, now: Instant) -> Option<Instant> {
+        self.deadline = None;
+        for direction in Direction::BOTH {
+            self.review_input(direction, now);
+        }
+        self.books.fail_suspects(now);
+        self.review_ending(probe, now);
+        for direction in Direction::BOTH {
+            self.books.phrase_answers(direction, now);
+        }
+        for direction in Direction::BOTH {
+            let paused = self.inlets[direction].ended.is_none() && !self.wants_input(direction);
+            self.inlets[direction].set_paused(paused, now);
+        }
+        let held = Direction::BOTH.map(|direction| self.input_deadline(direction));
+        [self.deadline, self.books.stray.deadline(), held[0], held[1]].into_iter().flatten().min()
+    }
+
+    pub fn next_action(&mut self) -> Option<Action> {
+        self.actions.pop_front()
+    }
+
+    pub fn snapshot(&self, now: Instant) -> Snapshot {
+        let ledger = &self.books.lanes[Direction::ToChild].ledger;
+        let state = match &self.inlets[Direction::ToGateway] {
+            _ if self.ending.has_exited() => State::Exited,
+            output if output.is_paused() => State::Blocked,
+            output if output.last_read.is_none() => State::Starting,
+            _ if ledger.awaited() > 0 => State::Working,
+            _ => State::Idle,
+        };
+        Snapshot {
+            state,
+            requests_in_flight: ledger.len(),
+            queue_bytes: Direction::BOTH.map(|direction| self.books.lanes[direction].outbox.bytes()),
+            backpressure: Direction::BOTH.map(|direction| self.inlets[direction].time_paused(now)),
+        }
+    }
+
+    /// Whether the child has no purpose but to serve this gateway.
+    pub fn serves_gateway(&self) -> bool {
+        self.books.profile.is_some_and(|profile| profile.serves_gateway)
+    }
+
+    /// Whether pipeward set out to stop the child, as opposed to its ending by itself.
+    pub fn stopped_child(&self) -> bool {
+        self.ending.is_stopping()
+    }
+
+    fn review_input(&mut self, direction: Direction, now: Instant) {
+        if self.input_deadline(direction).is_some_and(|due| due <= now) {
+            if self.settle_deadline(direction).is_some_and(|due| due <= now) {
+                self.inlets[direction].deframer.settle();
+            }
+            self.digest(direction, now);
+        }
+    }
+
+    #[inline]
+    fn input_deadline(&self, direction: Direction) -> Option<Instant> {
+        let inlet = &self.inlets[direction];
+        if inlet.deframer.pending().is_empty() {
+            return inlet.report_oversize.into_iter().chain(self.settle_deadline(direction)).min();
+        }
+        [self.settle_deadline(direction), self.sniff_deadline(direction)].into_iter().flatten().min()
+    }
+
+    #[inline]
+    fn settle_deadline(&self, direction: Direction) -> Option<Instant> {
+        let inlet = &self.inlets[direction];
+        inlet.quiet_for(inlet.deframer.patience()?)
+    }
+
+    /// Whether `at` has come. If not, the next review will be no later.
+    fn due(&mut self, at: Instant, now: Instant) -> bool {
+        if at > now {
+            self.deadline = Some(self.deadline.map_or(at, |other| other.min(at)));
+        }
+        at <= now
+    }
+}
+
+impl<O: Observer> Books<O> {
+    fn speak(&mut self, profile: Option<&'static Profile>) {
+        self.profile = profile;
+        self.dialect = (profile.unwrap_or(dialect::PLAINEST).start)();
+    }
+
+    fn drop_message(&mut self, stamp: Stamp, why: Dropped, now: Instant) {
+        if why == Dropped::NoReader && stamp.direction == Direction::ToChild {
+            self.observer.epipe();
+        }
+        self.stamps += 1;
+        self.observer.stamp(&Stamp { seq: self.stamps, queued: now - stamp.at, dropped: Some(why), ..stamp });
+    }
+
+    fn first_time(&mut self, warning: Warning) -> bool {
+        let before = self.warned;
+        self.warned |= 1 << warning as u8;
+        self.warned != before
+    }
+}
+
+/// A duration as a person would say it: `12.4s`, `3m 20s`.
+pub fn spoken(duration: Duration) -> String {
+    match duration.as_secs() {
+        0..60 => format!("{:.1}s", duration.as_secs_f64()),
+        seconds => humantime::format_duration(Duration::from_secs(seconds)).to_string(),
+    }
+}

@@ -1,0 +1,181 @@
+//! What waits to be written in one direction, and what has become of each message.
+
+use std::collections::VecDeque;
+use std::io::IoSlice;
+
+use bytes::Bytes;
+
+use super::chain::Chain;
+use super::report::Stamp;
+
+/// Numbers the entries of an outbox in order.
+pub type Ticket = u64;
+
+/// How far back the start of a written request is remembered: the largest pipe an ordinary user can have.
+const REMEMBERED_BYTES: u64 = 1 << 20;
+/// The bookkeeping of a queue this long is given back when it has drained.
+const KEEP_ENTRIES: usize = 1024;
+
+#[derive(Debug)]
+struct Entry {
+    ticket: Ticket,
+    len: usize,
+    /// How many of the queued stamps are this entry's. A batch has several, and text has none.
+    stamps: usize,
+}
+
+#[derive(Debug, Default)]
+pub struct Outbox {
+    chain: Chain,
+    entries: VecDeque<Entry>,
+    stamps: VecDeque<Stamp>,
+    /// The bytes and stamps added since the last entry was sealed.
+    unsealed: (usize, usize),
+    next_ticket: Ticket,
+    /// How much of the first entry is written.
+    front_written: usize,
+    written: u64,
+    /// Where in the stream the latest entries began, once their first byte was written.
+    begun: VecDeque<(Ticket, u64)>,
+    /// The last byte added was not a newline.
+    mid_line: bool,
+}
+
+impl Outbox {
+    pub fn is_empty(&self) -> bool {
+        self.entries.is_empty()
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.chain.len()
+    }
+
+    /// The memory held. For a flood of tiny messages most of it is not their bytes.
+    pub fn weight(&self) -> usize {
+        self.chain.len() + self.entries.len() * size_of::<Entry>() + self.stamps.len() * size_of::<Stamp>()
+    }
+
+    pub fn mid_line(&self) -> bool {
+        self.mid_line
+    }
+
+    /// The ticket of the entry being put together.
+    pub fn next_ticket(&self) -> Ticket {
+        self.next_ticket
+    }
+
+    /// The first ticket that is not yet written in full.
+    pub fn front_ticket(&self) -> Ticket {
+        self.entries.front().map_or(self.next_ticket, |entry| entry.ticket)
+    }
+
+    #[inline]
+    pub fn copy(&mut self, bytes: &[u8]) {
+        self.note(bytes);
+        self.chain.copy(bytes);
+    }
+
+    pub fn adopt(&mut self, bytes: Bytes) {
+        self.note(&bytes);
+        self.chain.adopt(bytes);
+    }
+
+    #[inline]
+    pub fn stamp(&mut self, stamp: Stamp) {
+        self.stamps.push_back(stamp);
+        self.unsealed.1 += 1;
+    }
+
+    /// Makes one entry of what was added since the last.
+    #[inline]
+    pub fn seal(&mut self) {
+        let (len, stamps) = std::mem::take(&mut self.unsealed);
+        if len > 0 {
+            self.entries.push_back(Entry { ticket: self.next_ticket, len, stamps });
+            self.next_ticket += 1;
+        }
+    }
+
+    pub fn slices<'a>(&'a self, slices: &mut [IoSlice<'a>]) -> usize {
+        self.chain.slices(slices)
+    }
+
+    /// Takes note that `count` bytes were written, and hands over the stamp of each message now complete.
+    pub fn advance(&mut self, mut count: usize, remember: bool, mut done: impl FnMut(Stamp)) {
+        self.chain.advance(count);
+        while let Some(entry) = self.entries.front().filter(|_| count > 0) {
+            if remember && self.front_written == 0 {
+                self.begun.push_back((entry.ticket, self.written));
+            }
+            let step = count.min(entry.len - self.front_written);
+            count -= step;
+            self.written += step as u64;
+            self.front_written += step;
+            if self.front_written == entry.len {
+                (0..entry.stamps).filter_map(|_| self.stamps.pop_front()).for_each(&mut done);
+                self.entries.pop_front();
+                self.front_written = 0;
+            }
+        }
+        while self.begun.front().is_some_and(|&(_, start)| start + REMEMBERED_BYTES < self.written) {
+            self.begun.pop_front();
+        }
+        if self.entries.is_empty() && self.entries.capacity().max(self.stamps.capacity()) > KEEP_ENTRIES {
+            (self.entries, self.stamps) = Default::default();
+        }
+    }
+
+    /// Forgets where written entries began. For when no request is open.
+    pub fn forget_written(&mut self) {
+        self.begun.clear();
+    }
+
+    /// Whether no byte of the entry has been written.
+    pub fn is_unwritten(&self, ticket: Ticket) -> bool {
+        ticket >= self.front_ticket() + u64::from(self.front_written > 0)
+    }
+
+    /// Whether all that was written of the entry lies within the last `count` bytes.
+    pub fn lies_in_last(&self, ticket: Ticket, count: u64) -> bool {
+        let found = self.begun.binary_search_by_key(&ticket, |&(ticket, _)| ticket);
+        found.is_ok_and(|index| self.written - self.begun[index].1 <= count)
+    }
+
+    /// Removes the unwritten entries that `unwanted` picks, given each ticket and how many messages it has.
+    pub fn withdraw(
+        &mut self,
+        mut unwanted: impl FnMut(Ticket, usize) -> bool,
+        mut dropped: impl FnMut(Stamp),
+    ) {
+        let mut chain = std::mem::take(&mut self.chain);
+        let mut stamps = std::mem::take(&mut self.stamps);
+        let mut written = self.front_written;
+        self.entries.retain(|entry| {
+            let keep = written > 0 || !unwanted(entry.ticket, entry.stamps);
+            if keep {
+                chain.move_to(&mut self.chain, entry.len - std::mem::take(&mut written));
+                self.stamps.extend(stamps.drain(..entry.stamps));
+            } else {
+                chain.advance(entry.len);
+                stamps.drain(..entry.stamps).for_each(&mut dropped);
+            }
+            keep
+        });
+    }
+
+    /// Drops everything, for when nothing can be written any more.
+    pub fn clear(&mut self, dropped: impl FnMut(Stamp)) {
+        self.chain = Chain::default();
+        self.entries = VecDeque::new();
+        self.front_written = 0;
+        std::mem::take(&mut self.stamps).into_iter().for_each(dropped);
+    }
+
+    #[inline]
+    fn note(&mut self, bytes: &[u8]) {
+        self.unsealed.0 += bytes.len();
+        if let Some(&last) = bytes.last() {
+            self.mid_line = last != b'\n';
+        }
+    }
+}

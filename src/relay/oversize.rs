@@ -1,0 +1,136 @@
+//! Messages that cannot be passed on for their size. Whoever waits for one is told.
+
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use bytesize::ByteSize;
+
+use super::answers::Cause;
+use super::intake::Arrival;
+use super::lane::Inlet;
+use super::report::{Dropped, Observer, Stamp};
+use super::{Books, Direction};
+use crate::dialect::{Heading, Kind, Reason};
+use crate::wire::{ERROR, Envelopes, ID, Key, MAX_FIELD, METHOD, Oversize, RESULT};
+
+/// How long an oversize message may go on before it is failed without its final size. It may never end.
+const PATIENCE: Duration = Duration::from_secs(1);
+
+impl<O: Observer> Books<O> {
+    /// Fails the message being discarded, if it has gone on too long and has said whose it is.
+    pub(super) fn watch_discarding(&mut self, direction: Direction, inlet: &mut Inlet, now: Instant) {
+        let envelopes = inlet.deframer.envelopes();
+        let identified = || {
+            !envelopes.is_batch()
+                && envelopes.first().is_some_and(|first| {
+                    first.has(ID) && (first.has(METHOD) || first.mentions(&[RESULT, ERROR]))
+                })
+        };
+        if !inlet.deframer.is_discarding() || !identified() {
+            inlet.report_oversize = None;
+        } else if *inlet.report_oversize.get_or_insert(now + PATIENCE) <= now {
+            inlet.report_oversize = None;
+            if let Some(oversize) = inlet.deframer.report_growing() {
+                self.take_oversize(direction, inlet.deframer.envelopes(), oversize, now);
+            }
+        }
+    }
+
+    pub(super) fn take_oversize(
+        &mut self,
+        direction: Direction,
+        envelopes: &Envelopes,
+        oversize: Oversize,
+        now: Instant,
+    ) {
+        let (limit, option) = self.settings.limit(direction);
+        let what = match envelopes.first().map(|first| self.dialect.heading(&first).kind) {
+            _ if envelopes.is_batch() => "batch",
+            Some(Kind::Request) => "request",
+            Some(Kind::Response | Kind::Error) => "response",
+            _ => "message",
+        };
+        let size = format!("{}{}", if oversize.growing { "at least " } else { "" }, exactly(oversize.size));
+        let text = if oversize.limit < limit {
+            format!("{what} of {size} does not fit in the memory that pipeward may use")
+        } else {
+            format!("{what} of {size} is over the limit of {} ({option})", exactly(limit))
+        };
+        self.warn_of_drop(direction, &text);
+        if oversize.glued && what == "request" {
+            // Most likely a logged copy of a request that went the other way.
+            return self.drop_message(
+                Stamp::new(direction, &Heading::OTHER, oversize.size, now),
+                Dropped::TooLarge,
+                now,
+            );
+        }
+        self.refuse_all(direction, envelopes, oversize.size, &self.cause(Reason::TooLarge, text), now);
+    }
+
+    /// A message within the size limit that has more in it than can be kept track of.
+    pub(super) fn take_untrackable(
+        &mut self,
+        direction: Direction,
+        envelopes: &Envelopes,
+        size: u64,
+        now: Instant,
+    ) {
+        let text = if envelopes.overflowed() {
+            "batch is over the limit of 100000 messages, or 16 MiB of ids and methods".into()
+        } else {
+            format!("id is over the limit of {}", exactly(MAX_FIELD as u64))
+        };
+        self.warn_of_drop(direction, &text);
+        self.refuse_all(direction, envelopes, size, &self.cause(Reason::TooLarge, text), now);
+    }
+
+    /// Drops a message or batch. A request in it fails to its sender, and an answer to its requester.
+    pub(super) fn refuse_all(
+        &mut self,
+        direction: Direction,
+        envelopes: &Envelopes,
+        size: u64,
+        cause: &Rc<Cause>,
+        now: Instant,
+    ) {
+        let why = if cause.reason == Reason::TooLarge { Dropped::TooLarge } else { Dropped::NoReader };
+        if envelopes.first().is_none() {
+            self.drop_message(Stamp::new(direction, &Heading::OTHER, size, now), why, now);
+        }
+        for (index, envelope) in (0..).zip(envelopes.iter()) {
+            let heading = self.dialect.heading(&envelope);
+            let batch_index = envelopes.is_batch().then_some(index);
+            let size = batch_index.map_or(size, |_| envelope.span().len() as u64);
+            let stamp = Stamp::new(direction, &heading, size, now);
+            if heading.kind == Kind::Request {
+                self.refuse(Arrival { direction, heading, batch_index, stamp }, cause, now);
+                continue;
+            }
+            self.drop_message(stamp, why, now);
+            let answered = heading.id.filter(|_| heading.kind.is_answer());
+            if let Some(work) =
+                answered.and_then(|id| self.lanes[direction.reverse()].ledger.close(&Key::of(id)))
+            {
+                self.fail(direction.reverse(), work, cause, true);
+            }
+        }
+    }
+
+    /// Warns of the first ten, and then ever more rarely.
+    fn warn_of_drop(&mut self, direction: Direction, text: &str) {
+        self.oversize_count += 1;
+        if self.oversize_count <= 10 || self.oversize_count.is_power_of_two() {
+            let from = if direction == Direction::ToChild { "gateway" } else { "child" };
+            tracing::warn!("dropped a message from the {from}: {text}");
+        }
+    }
+}
+
+fn exactly(bytes: u64) -> String {
+    if bytes < 1024 {
+        format!("{bytes} bytes")
+    } else {
+        format!("{bytes} bytes ({})", ByteSize(bytes).display().iec())
+    }
+}

@@ -1,0 +1,53 @@
+//! What a relay is told before it starts.
+
+use std::time::Duration;
+
+use crate::dialect::{Direction, Profile};
+use crate::wire::Framing;
+
+#[derive(Clone, Copy, Debug)]
+pub enum DialectChoice {
+    Auto,
+    /// Bytes, with no messages in them.
+    Raw,
+    Fixed(&'static Profile),
+}
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    /// Stands in front of every failure message.
+    pub name: String,
+    pub dialect: DialectChoice,
+    pub gateway_framing: Framing,
+    pub child_framing: Framing,
+    pub max_to_child: u64,
+    pub max_to_gateway: u64,
+    pub max_queue: usize,
+    pub drain_timeout: Option<Duration>,
+    pub grace: Duration,
+    pub exit_with_parent: bool,
+    /// Strings to mask in the child's stderr, beside those that look like tokens.
+    pub secrets: Vec<String>,
+}
+
+impl Settings {
+    /// The framing of the end that messages in `direction` are written to.
+    pub(super) fn framing_towards(&self, direction: Direction) -> Framing {
+        match direction {
+            Direction::ToChild => self.child_framing,
+            Direction::ToGateway => self.gateway_framing,
+        }
+    }
+
+    /// The size limit in `direction`, and the option that sets it.
+    pub(super) fn limit(&self, direction: Direction) -> (u64, &'static str) {
+        match direction {
+            Direction::ToChild => (self.max_to_child, "--max-to-child"),
+            Direction::ToGateway => (self.max_to_gateway, "--max-to-gateway"),
+        }
+    }
+
+    pub(super) fn translates(&self) -> bool {
+        self.gateway_framing != self.child_framing
+    }
+}

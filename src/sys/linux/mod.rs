@@ -1,0 +1,91 @@
+//! What only Linux offers.
+
+mod cgroup;
+mod proc;
+mod signal_queue;
+
+use std::ffi::CStr;
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::path::{Path, PathBuf};
+
+use memmap2::{Advice, MmapMut, RemapOptions};
+use rustix::fs::{Mode, OFlags};
+use rustix::process::{self, DumpableBehavior, Signal};
+
+pub use self::cgroup::OomCounter;
+pub use self::proc::{Process, descendants};
+pub use self::signal_queue::SignalQueue;
+
+/// A mapping this large gets huge pages, which spare it 511 of every 512 page faults.
+const HUGE_PAGES_FROM: usize = 4 << 20;
+/// `statfs` type of the file system that holds anonymous pipes.
+const PIPEFS_MAGIC: u32 = 0x5049_5045;
+
+/// Makes orphaned descendants children of this process, not of init.
+pub fn become_subreaper() -> io::Result<()> {
+    Ok(process::set_child_subreaper(Some(process::getpid()))?)
+}
+
+/// Makes sure that some signal arrives when the parent exits. One also arrives when the thread that
+/// started this process ends, so the receiver has to check.
+pub fn signal_on_parent_exit() -> io::Result<()> {
+    if process::parent_process_death_signal()?.is_none() {
+        process::set_parent_process_death_signal(Some(Signal::CHILD))?;
+    }
+    Ok(())
+}
+
+/// Sets the name that `ps`, `pkill` and `killall` go by.
+pub fn set_process_name(name: &CStr) {
+    let _ = rustix::thread::set_name(name);
+}
+
+/// A path that runs this very program, even after its file was replaced.
+pub fn own_executable() -> PathBuf {
+    let link = Path::new("/proc/self/exe");
+    if link.exists() { link.into() } else { std::env::args_os().next().unwrap_or_default().into() }
+}
+
+pub fn oom_score_adj() -> io::Result<i32> {
+    std::fs::read_to_string("/proc/self/oom_score_adj")?.trim().parse().map_err(io::Error::other)
+}
+
+pub fn set_oom_score_adj(value: i32) -> io::Result<()> {
+    std::fs::write("/proc/self/oom_score_adj", value.to_string())
+}
+
+/// Opens either end of the anonymous pipe that `fd` belongs to, as a non-blocking file of its own.
+/// Fails for anything else: a named pipe opened after its writer left would never report the end.
+pub fn reopen_pipe(fd: BorrowedFd<'_>, write: bool) -> io::Result<OwnedFd> {
+    if u32::try_from(rustix::fs::fstatfs(fd)?.f_type) != Ok(PIPEFS_MAGIC) {
+        return Err(io::ErrorKind::Unsupported.into());
+    }
+    let access = if write { OFlags::WRONLY } else { OFlags::RDONLY };
+    let path = format!("/proc/self/fd/{}", fd.as_raw_fd());
+    Ok(rustix::fs::open(path, access | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty())?)
+}
+
+pub(super) fn open_descriptors() -> io::Result<Vec<RawFd>> {
+    numbered_entries("/proc/self/fd")
+}
+
+/// A limit of zero does not stop a dump that is piped to a program.
+pub(super) fn forbid_core_dump() {
+    let _ = process::set_dumpable_behavior(DumpableBehavior::NotDumpable);
+}
+
+/// Moves page tables and not bytes, so growing never holds two copies.
+pub(super) fn grow_mapping(map: &mut MmapMut, length: usize) -> io::Result<()> {
+    // SAFETY: the mapping is anonymous, so every byte of the new length is backed.
+    unsafe { map.remap(length, RemapOptions::new().may_move(true))? };
+    if length >= HUGE_PAGES_FROM {
+        let _ = map.advise(Advice::HugePage);
+    }
+    Ok(())
+}
+
+fn numbered_entries(directory: impl AsRef<Path>) -> io::Result<Vec<i32>> {
+    let entries = std::fs::read_dir(directory)?.flatten();
+    Ok(entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect())
+}

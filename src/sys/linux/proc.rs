@@ -1,0 +1,154 @@
+//! Processes as /proc shows them.
+
+use std::collections::{HashMap, HashSet};
+use std::io;
+use std::os::fd::OwnedFd;
+
+use rustix::fs::{Mode, OFlags};
+use rustix::io::Errno;
+use rustix::process::Signal;
+
+use super::numbered_entries;
+
+/// One process at one moment. Its numbers are those of the pid namespace that mounted /proc.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Process {
+    pub pid: i32,
+    pub parent: i32,
+    pub group: i32,
+    pub session: i32,
+    /// All its threads have ended.
+    pub dead: bool,
+    /// Tells it from a later process with the same pid.
+    started: u64,
+}
+
+impl Process {
+    pub fn own() -> Option<Self> {
+        Self::open("self").map(|(_, process)| process)
+    }
+
+    /// Signals this process, and never one that took over its pid.
+    pub fn signal(&self, signal: Signal) -> io::Result<()> {
+        let current = Self::open(&self.pid.to_string()).filter(|(_, now)| now.started == self.started);
+        let (directory, _) = current.ok_or(Errno::SRCH)?;
+        match rustix::process::pidfd_send_signal(directory, signal) {
+            // Old kernels and some sandboxes lack the call. The check above was an instant ago.
+            Err(Errno::NOSYS | Errno::PERM | Errno::BADF)
+                if Self::own().is_some_and(|own| own.pid as u32 == std::process::id()) =>
+            {
+                crate::sys::send_signal(self.pid, false, signal.as_raw())
+            }
+            result => Ok(result?),
+        }
+    }
+
+    /// The directory stays bound to the process that it was opened for.
+    fn open(name: &str) -> Option<(OwnedFd, Self)> {
+        let flags = OFlags::RDONLY | OFlags::CLOEXEC;
+        let directory = rustix::fs::open(format!("/proc/{name}"), flags, Mode::empty()).ok()?;
+        let stat = rustix::fs::openat(&directory, "stat", flags, Mode::empty()).ok()?;
+        let mut buffer = [0; 1024];
+        let length = rustix::io::read(stat, &mut buffer).ok()?;
+        Some((directory, Self::parse(&buffer[..length])?))
+    }
+
+    /// Reads /proc/PID/stat. The name in it may hold any bytes, spaces and parentheses included.
+    fn parse(stat: &[u8]) -> Option<Self> {
+        let pid = str::from_utf8(&stat[..memchr::memchr(b' ', stat)?]).ok()?.parse().ok()?;
+        let after_name = str::from_utf8(&stat[memchr::memrchr(b')', stat)? + 1..]).ok()?;
+        let fields: Vec<&str> = after_name.split_ascii_whitespace().collect();
+        // Numbered as in proc_pid_stat(5).
+        let field = |number: usize| fields.get(number - 3).copied();
+        Some(Self {
+            pid,
+            parent: field(4)?.parse().ok()?,
+            group: field(5)?.parse().ok()?,
+            session: field(6)?.parse().ok()?,
+            // A process whose first thread has ended shows as a zombie while the others run.
+            dead: matches!(field(3)?, "Z" | "X") && matches!(field(20)?, "0" | "1"),
+            started: field(22)?.parse().ok()?,
+        })
+    }
+}
+
+/// Everything under `root`, parents before their children.
+pub fn descendants(root: i32) -> Vec<Process> {
+    if std::fs::exists("/proc/thread-self/children").unwrap_or(false) {
+        walk(root, listed_children)
+    } else {
+        walk_by_scanning(root)
+    }
+}
+
+fn walk(root: i32, mut children_of: impl FnMut(i32) -> Vec<Process>) -> Vec<Process> {
+    let mut found = Vec::new();
+    let mut seen = HashSet::from([root]);
+    let mut parents = vec![root];
+    while let Some(parent) = parents.pop() {
+        for child in children_of(parent) {
+            // The parent is checked again because the pid may have been reused since it was listed.
+            if seen.contains(&child.parent) && seen.insert(child.pid) {
+                parents.push(child.pid);
+                found.push(child);
+            }
+        }
+    }
+    found
+}
+
+fn listed_children(parent: i32) -> Vec<Process> {
+    let threads = numbered_entries(format!("/proc/{parent}/task")).unwrap_or_default();
+    let lists = threads
+        .iter()
+        .filter_map(|thread| std::fs::read_to_string(format!("/proc/{parent}/task/{thread}/children")).ok());
+    let pids: String = lists.collect();
+    pids.split_ascii_whitespace().filter_map(Process::open).map(|(_, process)| process).collect()
+}
+
+/// For kernels built without the `children` files: reads every process on the system.
+fn walk_by_scanning(root: i32) -> Vec<Process> {
+    let mut by_parent: HashMap<i32, Vec<Process>> = HashMap::new();
+    for pid in numbered_entries("/proc").unwrap_or_default() {
+        if let Some((_, process)) = Process::open(&pid.to_string()) {
+            by_parent.entry(process.parent).or_default().push(process);
+        }
+    }
+    walk(root, |parent| by_parent.remove(&parent).unwrap_or_default())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{BufRead, BufReader};
+    use std::process::{Command, Stdio};
+
+    use super::*;
+
+    #[test]
+    fn a_name_cannot_pose_as_fields() {
+        let stat = b"42 (a) Z 1 \xff) S 7 8 9 0 -1 0 0 0 0 0 30 20 5 5 20 0 3 0 1234 0 77";
+        let process = Process::parse(stat).unwrap();
+        assert_eq!((process.pid, process.parent, process.group, process.session), (42, 7, 8, 9));
+        assert_eq!((process.dead, process.started), (false, 1234));
+    }
+
+    #[test]
+    fn both_walks_find_a_grandchild_and_a_reused_pid_is_not_signalled() {
+        let mut shell = Command::new("sh")
+            .args(["-c", "exec 3<&0; cat <&3 & echo $!; wait"])
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap();
+        let line = BufReader::new(shell.stdout.as_mut().unwrap()).lines().next().unwrap().unwrap();
+        let own = std::process::id() as i32;
+        let [listed, scanned] = [descendants(own), walk_by_scanning(own)]
+            .map(|found| found.into_iter().find(|process| process.pid.to_string() == line).unwrap());
+        assert_eq!((listed.parent, scanned.parent), (shell.id() as i32, shell.id() as i32));
+
+        let earlier = Process { started: listed.started - 1, ..listed };
+        assert!(earlier.signal(Signal::KILL).is_err());
+        listed.signal(Signal::KILL).unwrap();
+        shell.wait().unwrap();
+    }
+}

@@ -1,0 +1,42 @@
+//! Blocked signals, read from a descriptor.
+
+use std::io;
+use std::mem::{MaybeUninit, size_of};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+
+use crate::sys::signals::{Caught, set_of};
+
+/// Becomes readable when a blocked signal is pending.
+#[derive(Debug)]
+pub struct SignalQueue(OwnedFd);
+
+impl SignalQueue {
+    pub fn new(except: &[i32]) -> io::Result<Self> {
+        let set = set_of(|signal| !except.contains(&signal));
+        // SAFETY: `set` is initialised and outlives the call.
+        match unsafe { libc::signalfd(-1, &set, libc::SFD_NONBLOCK | libc::SFD_CLOEXEC) } {
+            -1 => Err(io::Error::last_os_error()),
+            // SAFETY: the call just opened it.
+            fd => Ok(Self(unsafe { OwnedFd::from_raw_fd(fd) })),
+        }
+    }
+
+    pub fn next(&self) -> Option<Caught> {
+        let mut info = MaybeUninit::<libc::signalfd_siginfo>::zeroed();
+        let size = size_of::<libc::signalfd_siginfo>();
+        // SAFETY: the buffer has `size` bytes, and any bytes are valid for it.
+        let (count, info) =
+            unsafe { (libc::read(self.0.as_raw_fd(), info.as_mut_ptr().cast(), size), info.assume_init()) };
+        (count > 0).then(|| Caught {
+            signal: info.ssi_signo as i32,
+            from_kernel: info.ssi_code == libc::SI_KERNEL,
+            from_self: info.ssi_pid == std::process::id(),
+        })
+    }
+}
+
+impl AsFd for SignalQueue {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}

@@ -1,0 +1,27 @@
+//! System calls behind safe functions. This is the only module with `unsafe` code.
+//!
+//! What POSIX offers is in the files beside this one. Everything else comes from `os`, which is the
+//! seam for another operating system: it has to provide the names imported from it below.
+#![allow(unsafe_code)]
+
+mod descriptors;
+mod groups;
+mod pages;
+mod signals;
+mod status;
+
+#[cfg(target_os = "linux")]
+#[path = "linux/mod.rs"]
+mod os;
+#[cfg(not(target_os = "linux"))]
+compile_error!("pipeward runs only on Linux");
+
+pub use descriptors::{Registered, Stdio, inherited_descriptors, keep_across_exec, register, write_blocking};
+pub use groups::{in_foreground, leads_session, own_group};
+pub use os::{
+    OomCounter, Process, SignalQueue, become_subreaper, descendants, oom_score_adj, own_executable,
+    reopen_pipe, set_oom_score_adj, set_process_name, signal_on_parent_exit,
+};
+pub use pages::Pages;
+pub use signals::{Caught, SignalState, die_by, send_signal, suspend_self};
+pub use status::{Status, has_children, next_exit, reap, signal_name};

@@ -1,0 +1,54 @@
+//! How a process ended.
+
+use std::borrow::Cow;
+use std::mem::MaybeUninit;
+
+use rustix::process::{Pid, WaitOptions};
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Status {
+    Code(i32),
+    Signal(i32),
+}
+
+/// A child that has ended, with its pid. It stays a zombie, and keeps its pid, until [`reap`].
+pub fn next_exit() -> Option<(i32, Status)> {
+    let info = look_at_children()?;
+    // SAFETY: waitid filled in these members, or left the zeroes if no child has ended.
+    let (pid, value) = unsafe { (info.si_pid(), info.si_status()) };
+    let status = if info.si_code == libc::CLD_EXITED { Status::Code(value) } else { Status::Signal(value) };
+    (pid > 0).then_some((pid, status))
+}
+
+pub fn reap(pid: i32) {
+    if let Some(pid) = Pid::from_raw(pid) {
+        let _ = rustix::process::waitpid(Some(pid), WaitOptions::NOHANG);
+    }
+}
+
+pub fn has_children() -> bool {
+    look_at_children().is_some()
+}
+
+fn look_at_children() -> Option<libc::siginfo_t> {
+    let mut info = MaybeUninit::<libc::siginfo_t>::zeroed();
+    let options = libc::WEXITED | libc::WNOHANG | libc::WNOWAIT;
+    // SAFETY: the pointer is to a live siginfo_t, for which all zeroes is valid.
+    unsafe { (libc::waitid(libc::P_ALL, 0, info.as_mut_ptr(), options) == 0).then(|| info.assume_init()) }
+}
+
+pub fn signal_name(signal: i32) -> Cow<'static, str> {
+    macro_rules! named {
+        ($($name:ident)+) => {
+            match signal {
+                $(libc::$name => stringify!($name).into(),)+
+                _ => format!("SIG{signal}").into(),
+            }
+        };
+    }
+    named!(
+        SIGHUP SIGINT SIGQUIT SIGILL SIGTRAP SIGABRT SIGBUS SIGFPE SIGKILL SIGUSR1 SIGSEGV SIGUSR2 SIGPIPE
+        SIGALRM SIGTERM SIGXCPU SIGXFSZ SIGVTALRM SIGPROF SIGIO SIGSYS
+    )
+}

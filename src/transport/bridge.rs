@@ -1,0 +1,88 @@
+//! A thread between a socket pair and something that can only be used blocking: a file, a terminal, a
+//! named pipe or another user's pipe.
+
+use std::io::{self, IoSlice, Read, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use rustix::event::{PollFd, PollFlags};
+use rustix::io::Errno;
+use tokio::sync::oneshot;
+
+use super::Sink;
+use super::descriptor::{Kind, Writer};
+use crate::sys::write_blocking;
+
+const CHUNK: usize = 64 << 10;
+
+/// Returns a socket from which the bytes of `fd` can be read.
+pub fn read_on_thread(fd: OwnedFd) -> io::Result<OwnedFd> {
+    let (ours, mut theirs) = UnixStream::pair()?;
+    std::thread::Builder::new().name("stdin".into()).spawn(move || {
+        let mut buffer = vec![0; CHUNK];
+        while wait_for_input(&fd, &theirs) {
+            match rustix::io::read(&fd, &mut buffer) {
+                Ok(count) if count > 0 && theirs.write_all(&buffer[..count]).is_ok() => {}
+                Err(Errno::AGAIN | Errno::INTR) => {}
+                // EIO is how a terminal says that it has hung up.
+                Ok(_) | Err(Errno::IO) => return,
+                Err(error) => return tracing::warn!("cannot read stdin, so the child gets EOF: {error}"),
+            }
+        }
+    })?;
+    Ok(ours.into())
+}
+
+pub fn write_on_thread(fd: OwnedFd) -> io::Result<Bridged> {
+    let (ours, theirs) = UnixStream::pair()?;
+    let (report, outcome) = oneshot::channel();
+    std::thread::Builder::new().name("stdout".into()).spawn(move || report.send(copy_out(theirs, fd)))?;
+    Ok(Bridged { writer: Writer::new(ours.into(), Kind::Socket)?, outcome })
+}
+
+fn copy_out(mut from: UnixStream, to: OwnedFd) -> io::Result<()> {
+    let mut buffer = vec![0; CHUNK];
+    while wait_for_input(&from, &to) {
+        let count = from.read(&mut buffer)?;
+        if count == 0 {
+            break;
+        }
+        let mut rest = &buffer[..count];
+        while !rest.is_empty() {
+            rest = &rest[write_blocking(to.as_fd(), rest)?..];
+        }
+    }
+    Ok(())
+}
+
+/// Waits until `from` can be read. Returns false if `to` hangs up first.
+fn wait_for_input(from: &impl AsFd, to: &impl AsFd) -> bool {
+    let mut fds = [PollFd::new(from, PollFlags::IN), PollFd::new(to, PollFlags::empty())];
+    while rustix::event::poll(&mut fds, None) == Err(Errno::INTR) {}
+    fds[1].revents().is_empty()
+}
+
+pub struct Bridged {
+    writer: Writer,
+    outcome: oneshot::Receiver<io::Result<()>>,
+}
+
+impl Sink for Bridged {
+    fn poll_write(&mut self, cx: &mut Context<'_>, slices: &[IoSlice<'_>]) -> Poll<io::Result<usize>> {
+        self.writer.poll_write(cx, slices)
+    }
+
+    fn poll_abandoned(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        self.writer.poll_abandoned(cx)
+    }
+
+    fn close(&mut self) {
+        self.writer.close();
+    }
+
+    fn poll_flushed(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.outcome).poll(cx).map(|outcome| outcome.unwrap_or(Ok(())))
+    }
+}

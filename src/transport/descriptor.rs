@@ -1,0 +1,183 @@
+//! Pipes and sockets, read and written without blocking.
+
+use std::io::{self, IoSlice};
+use std::os::fd::{AsFd, OwnedFd};
+use std::rc::Rc;
+use std::task::{Context, Poll, ready};
+
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::io::Errno;
+use rustix::net::{RecvFlags, SendAncillaryBuffer, SendFlags};
+use tokio::io::Interest;
+
+use super::{Sink, Source};
+use crate::sys::{self, Registered};
+
+/// How a descriptor is kept from blocking.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// By O_NONBLOCK, on an open file that no other process shares.
+    Pipe,
+    /// By MSG_DONTWAIT, which leaves the flags of a shared file alone.
+    Socket,
+}
+
+/// Reads from a pipe that this process made.
+pub fn pipe_source(fd: OwnedFd) -> io::Result<Box<dyn Source>> {
+    rustix::io::ioctl_fionbio(&fd, true)?;
+    Ok(Box::new(Reader::new(fd, Kind::Pipe)?))
+}
+
+/// Writes to a pipe that this process made.
+pub fn pipe_sink(fd: OwnedFd) -> io::Result<Box<dyn Sink>> {
+    rustix::io::ioctl_fionbio(&fd, true)?;
+    Ok(Box::new(Writer::new(fd, Kind::Pipe)?))
+}
+
+#[derive(Debug)]
+pub struct Reader {
+    fd: Registered,
+    kind: Kind,
+    look_again: bool,
+}
+
+impl Reader {
+    pub fn new(fd: OwnedFd, kind: Kind) -> io::Result<Self> {
+        Ok(Self { fd: sys::register(fd, Interest::READABLE)?, kind, look_again: true })
+    }
+
+    fn read(&self, buffer: &mut [u8]) -> rustix::io::Result<usize> {
+        match self.kind {
+            Kind::Pipe => rustix::io::read(self.fd.get_ref(), buffer),
+            Kind::Socket => {
+                rustix::net::recv(self.fd.get_ref(), buffer, RecvFlags::DONTWAIT).map(|(count, _)| count)
+            }
+        }
+    }
+}
+
+impl Source for Reader {
+    fn poll_read(&mut self, cx: &mut Context<'_>, buffer: &mut [u8]) -> Poll<io::Result<usize>> {
+        if self.look_again {
+            let result = self.read(buffer);
+            self.look_again = result.is_ok_and(|count| count == buffer.len());
+            if result != Err(Errno::AGAIN) {
+                return Poll::Ready(Ok(result?));
+            }
+        }
+        loop {
+            let mut guard = ready!(self.fd.poll_read_ready(cx))?;
+            let result = self.read(buffer);
+            // A short read emptied the stream, so a second call to hear EAGAIN can be saved.
+            if result != Ok(buffer.len()) {
+                guard.clear_ready();
+            }
+            if result != Err(Errno::AGAIN) {
+                return Poll::Ready(Ok(result?));
+            }
+        }
+    }
+
+    fn look_again(&mut self) {
+        self.look_again = true;
+    }
+
+    fn read_now(&mut self, buffer: &mut [u8]) -> Option<usize> {
+        self.read(buffer).ok()
+    }
+}
+
+#[derive(Debug)]
+pub struct Writer {
+    kind: Kind,
+    open: Option<Open>,
+    /// After `close`, a way to see what the reader leaves in the pipe. It does not hold back the EOF.
+    peephole: Option<OwnedFd>,
+}
+
+#[derive(Debug)]
+struct Open {
+    /// Registered only to hear of a hang-up, which is reported whatever the interest.
+    watch: Registered,
+    fd: Rc<OwnedFd>,
+    /// Registered only while a write is blocked: a socket would wake this process on each of its
+    /// peer's reads.
+    blocked: Option<Registered>,
+}
+
+impl Writer {
+    pub fn new(fd: OwnedFd, kind: Kind) -> io::Result<Self> {
+        let watch = sys::register(fd.try_clone()?, Interest::READABLE)?;
+        Ok(Self { kind, open: Some(Open { watch, fd: Rc::new(fd), blocked: None }), peephole: None })
+    }
+}
+
+impl Sink for Writer {
+    fn poll_write(&mut self, cx: &mut Context<'_>, slices: &[IoSlice<'_>]) -> Poll<io::Result<usize>> {
+        let open = self.open.as_mut().ok_or(Errno::PIPE)?;
+        loop {
+            let guard = match &open.blocked {
+                Some(blocked) => Some(ready!(blocked.poll_write_ready(cx))?),
+                None => None,
+            };
+            let result = match (self.kind, slices) {
+                (Kind::Pipe, [only]) => rustix::io::write(&open.fd, only),
+                (Kind::Pipe, _) => rustix::io::writev(&open.fd, slices),
+                (Kind::Socket, _) => rustix::net::sendmsg(
+                    &open.fd,
+                    slices,
+                    &mut SendAncillaryBuffer::default(),
+                    SendFlags::DONTWAIT,
+                ),
+            };
+            let whole = result == Ok(slices.iter().map(|slice| slice.len()).sum());
+            match guard {
+                _ if whole => open.blocked = None,
+                Some(mut guard) => guard.clear_ready(),
+                None => open.blocked = Some(sys::register(open.fd.clone(), Interest::WRITABLE)?),
+            }
+            if result != Err(Errno::AGAIN) {
+                return Poll::Ready(Ok(result?));
+            }
+        }
+    }
+
+    fn poll_abandoned(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        match &self.open {
+            Some(open) => open.watch.poll_write_ready(cx).map(drop),
+            None => Poll::Pending,
+        }
+    }
+
+    fn close(&mut self) {
+        if let Some(open) = self.open.take()
+            && self.kind == Kind::Pipe
+            && rustix::io::ioctl_fionread(&open.fd).is_ok_and(|unread| unread > 0)
+        {
+            self.peephole = sys::reopen_pipe(open.fd.as_fd(), false).ok();
+        }
+    }
+
+    fn never_read(&mut self) -> u64 {
+        match (&self.open, self.peephole.take()) {
+            (Some(open), _) if self.kind == Kind::Pipe => left_unread(&open.fd),
+            (_, Some(peephole)) => {
+                // Only a write end can tell that there is no reader, and the peephole is one itself.
+                let Ok(write_end) = sys::reopen_pipe(peephole.as_fd(), true) else { return 0 };
+                drop(peephole);
+                let unread = left_unread(&write_end);
+                self.peephole = sys::reopen_pipe(write_end.as_fd(), false).ok();
+                unread
+            }
+            _ => 0,
+        }
+    }
+}
+
+/// The bytes in a pipe that has no reader left. If it has one, 0.
+fn left_unread(write_end: &OwnedFd) -> u64 {
+    let mut fds = [PollFd::new(write_end, PollFlags::OUT)];
+    let abandoned = rustix::event::poll(&mut fds, Some(&Timespec::default())).is_ok()
+        && fds[0].revents().contains(PollFlags::ERR);
+    if abandoned { rustix::io::ioctl_fionread(write_end).unwrap_or(0) } else { 0 }
+}

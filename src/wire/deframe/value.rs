@@ -1,0 +1,179 @@
+//! Following something that began like a JSON value, until it ends, breaks or outgrows the limit.
+
+use super::{Deframer, Frame, Oversize, State};
+use crate::wire::scan::Step;
+
+/// How often the same bytes are searched again for a message that a false start swallowed. The bound
+/// keeps the work linear in the input.
+const MAX_RETRIES: u32 = 8;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Candidate {
+    pub whole_start: u64,
+    pub value_start: u64,
+    /// Where its header block says that it ends.
+    pub body_end: Option<u64>,
+    pub glued: bool,
+    pub multiline: bool,
+    /// Where its last line begins.
+    last_line: u64,
+    /// The limit that it passed. From then on its bytes are dropped as they are scanned.
+    discarding: Option<u64>,
+    /// It was reported as oversize before it ended.
+    reported: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Retries {
+    /// The furthest position that a false start reached.
+    reach: u64,
+    /// The false starts that began before `reach`.
+    count: u32,
+}
+
+impl Deframer {
+    /// Whether a value is being discarded that has not been reported yet.
+    pub fn is_discarding(&self) -> bool {
+        matches!(self.state, State::Value | State::Skip)
+            && self.candidate.discarding.is_some()
+            && !self.candidate.reported
+    }
+
+    /// Reports the value being discarded now, and not again at its end.
+    pub fn report_growing(&mut self) -> Option<Oversize> {
+        let report = self.oversize(self.cursor, true).filter(|_| self.is_discarding())?;
+        self.candidate.reported = true;
+        Some(report)
+    }
+
+    #[inline]
+    pub(super) fn begin_value(
+        &mut self,
+        whole_start: u64,
+        value_start: u64,
+        body_end: Option<u64>,
+        glued: bool,
+    ) {
+        if value_start >= self.retries.reach {
+            self.retries.count = 0;
+        }
+        self.candidate = Candidate { whole_start, value_start, body_end, glued, ..Candidate::default() };
+        self.scanner.reset();
+        self.cursor = value_start;
+        self.state = State::Value;
+    }
+
+    pub(super) fn awaits_next_line(&self) -> bool {
+        let candidate = &self.candidate;
+        let declared_more = candidate.body_end.is_some_and(|end| end > self.cursor);
+        let at_line_start = candidate.multiline && candidate.last_line == self.buffer.end();
+        (at_line_start || candidate.body_end.is_some()) && !declared_more
+    }
+
+    pub(super) fn begin_discarding(&mut self, limit: u64) {
+        self.candidate.discarding.get_or_insert(limit);
+        self.start = self.cursor;
+    }
+
+    pub(super) fn in_value(&mut self, peeking: bool) -> Option<Frame> {
+        let cap = self.candidate.value_start.saturating_add(self.limit);
+        while self.cursor < self.buffer.end() {
+            let line_end = self.find_line_end();
+            let at_newline = line_end == self.cursor;
+            let may_span_lines = self.retries.count <= MAX_RETRIES;
+            if at_newline && (self.scanner.in_string() || !may_span_lines) {
+                return self.give_up(self.cursor);
+            }
+            let mut stop = line_end + u64::from(at_newline);
+            if self.cursor < cap {
+                stop = stop.min(cap);
+            } else if peeking {
+                return Some(Frame::Oversize(Oversize {
+                    size: self.limit,
+                    growing: true,
+                    limit: self.limit,
+                    glued: self.candidate.glued,
+                }));
+            } else {
+                self.begin_discarding(self.limit);
+            }
+            match self.scanner.feed(self.buffer.get(self.cursor..stop)) {
+                Step::More => self.cursor = stop,
+                Step::Broken(at) => return self.give_up(self.cursor + at as u64),
+                Step::Done(length) => return self.end_value(self.cursor + length as u64),
+            }
+            if at_newline {
+                self.candidate.multiline = true;
+                self.candidate.last_line = stop;
+            }
+        }
+        if self.candidate.discarding.is_some() {
+            self.start = self.cursor;
+        }
+        if self.settling && (self.awaits_next_line() || (self.ended && self.candidate.multiline)) {
+            return self.give_up(self.cursor);
+        }
+        self.ended.then(|| Frame::Fragment(self.hand_out(self.cursor, State::Lead)))
+    }
+
+    pub(super) fn in_skipped_line(&mut self) -> Option<Frame> {
+        let line_end = self.find_line_end();
+        if line_end == self.buffer.end() {
+            self.hand_out(line_end, State::Skip);
+            return None;
+        }
+        self.hand_out(line_end + 1, State::Lead);
+        self.oversize(line_end, false).map(Frame::Oversize)
+    }
+
+    /// The position of the next newline, or the end of what has been read.
+    #[inline]
+    fn find_line_end(&mut self) -> u64 {
+        let from = self.line_end.max(self.cursor);
+        let rest = self.buffer.get(from..self.buffer.end());
+        self.line_end = from + memchr::memchr(b'\n', rest).unwrap_or(rest.len()) as u64;
+        self.line_end
+    }
+
+    #[inline]
+    fn end_value(&mut self, end: u64) -> Option<Frame> {
+        if self.candidate.discarding.is_none() {
+            self.cursor = end;
+            self.state = State::After(end);
+            return None;
+        }
+        self.hand_out(end, State::Rest);
+        self.oversize(end, false).map(Frame::Oversize)
+    }
+
+    fn oversize(&self, end: u64, growing: bool) -> Option<Oversize> {
+        let limit = self.candidate.discarding.filter(|_| !self.candidate.reported)?;
+        Some(Oversize { size: end - self.candidate.value_start, growing, limit, glued: self.candidate.glued })
+    }
+
+    /// Treats the candidate as text, because the byte at `fault` cannot continue it.
+    fn give_up(&mut self, fault: u64) -> Option<Frame> {
+        let candidate = self.candidate;
+        if candidate.discarding.is_some() {
+            if fault != candidate.last_line {
+                self.hand_out(fault, State::Skip);
+                return None;
+            }
+            self.hand_out(fault, State::Lead);
+            return self.oversize(fault - 1, false).map(Frame::Oversize);
+        }
+        self.retries = Retries { reach: self.retries.reach.max(fault), count: self.retries.count + 1 };
+        let inside = self.buffer.get(candidate.value_start + 1..fault);
+        let skip = if self.retries.count <= MAX_RETRIES {
+            0
+        } else {
+            memchr::memchr(b'\n', inside).or_else(|| memchr::memrchr(b'{', inside)).unwrap_or(inside.len())
+        };
+        self.cursor = candidate.value_start + 1 + skip as u64;
+        if candidate.multiline {
+            self.line_end = self.cursor;
+        }
+        self.state = State::Text;
+        Some(Frame::Broken)
+    }
+}

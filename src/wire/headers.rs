@@ -1,0 +1,45 @@
+//! The header block of Content-Length framing.
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Headers {
+    /// What is there so far could begin a header block.
+    Unfinished,
+    /// This is not a header block with a length.
+    Absent,
+    /// A block of `length` bytes, blank line included, that declares a body of `declared` bytes.
+    Block { length: usize, declared: u64 },
+}
+
+/// Reads the header block that starts `bytes`. Lines may end in CRLF or LF.
+pub fn parse(bytes: &[u8]) -> Headers {
+    let mut declared = None;
+    let mut length = 0;
+    for line in bytes.split_inclusive(|&byte| byte == b'\n') {
+        length += line.len();
+        let complete = line.ends_with(b"\n");
+        if line.trim_ascii().is_empty() {
+            return match declared {
+                _ if !complete => Headers::Unfinished,
+                Some(declared) => Headers::Block { length, declared },
+                None => Headers::Absent,
+            };
+        }
+        let name_end = line.iter().position(|&byte| !byte.is_ascii_alphanumeric() && byte != b'-');
+        let Some(name_end) = name_end else { break };
+        let (name, value) = (&line[..name_end], &line[name_end + 1..]);
+        // A log line such as `info: ready` has the shape of a header, but cannot open a block.
+        let opens_block = name.get(..8).is_some_and(|start| start.eq_ignore_ascii_case(b"content-"));
+        if line[name_end] != b':' || (length == line.len() && !opens_block) {
+            return Headers::Absent;
+        }
+        if name.eq_ignore_ascii_case(b"content-length") {
+            declared = str::from_utf8(value.trim_ascii()).ok().and_then(|text| text.parse().ok());
+        }
+    }
+    Headers::Unfinished
+}
+
+/// The header block for a body of `length` bytes.
+pub fn header_for(length: usize) -> String {
+    format!("Content-Length: {length}\r\n\r\n")
+}

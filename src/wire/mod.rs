@@ -1,0 +1,34 @@
+//! Bytes on a stream: where messages begin and end, and what their envelopes say.
+//!
+//! Nothing here parses a message into a tree or writes one back, so what comes in can go out
+//! unchanged.
+
+mod buffer;
+mod deframe;
+mod envelope;
+mod fields;
+mod headers;
+mod key;
+mod lead;
+mod scan;
+#[cfg(test)]
+pub mod testing;
+
+pub use deframe::{Deframer, Frame, Message, Oversize, Span};
+pub use envelope::{Envelope, Envelopes, MAX_FIELD, Value};
+pub(crate) use fields::watch;
+pub use fields::{ERROR, Field, Fields, ID, JSONRPC, METHOD, Path, RESULT};
+pub use headers::header_for;
+pub use key::Key;
+pub use lead::printable;
+pub use scan::scan;
+
+/// How messages are delimited on a stream.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+pub enum Framing {
+    /// One message per line.
+    #[default]
+    Lines,
+    /// A Content-Length header block before each message, as in LSP.
+    ContentLength,
+}
