@@ -65,7 +65,7 @@ impl<O: Observer> Books<O> {
                 now,
             );
         }
-        self.refuse_all(direction, envelopes, oversize.size, &self.cause(Reason::TooLarge, text), now);
+        self.refuse_for_size(direction, envelopes, oversize.size, &text, now);
     }
 
     /// A message within the size limit that has more in it than can be kept track of.
@@ -82,7 +82,20 @@ impl<O: Observer> Books<O> {
             format!("id is over the limit of {}", exactly(MAX_FIELD as u64))
         };
         self.warn_of_drop(direction, &text);
+        self.refuse_for_size(direction, envelopes, size, &text, now);
+    }
+
+    fn refuse_for_size(
+        &mut self,
+        direction: Direction,
+        envelopes: &Envelopes,
+        size: u64,
+        text: &str,
+        now: Instant,
+    ) {
         self.refuse_all(direction, envelopes, size, &self.cause(Reason::TooLarge, text), now);
+        // At once, so that the error takes the dropped answer's place in the stream.
+        self.phrase_answers(direction, now);
     }
 
     /// Drops a message or batch. A request in it fails to its sender, and an answer to its requester.

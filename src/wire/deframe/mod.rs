@@ -221,7 +221,7 @@ impl Deframer {
         if self.framing == Framing::ContentLength && matches!(window.get(content), Some(b'C' | b'c')) {
             match headers::parse(&window[content..]) {
                 Headers::Unfinished if may_wait => return None,
-                Headers::Block { length, declared } => {
+                Headers::Block { length, declared } if declared > 0 => {
                     let body = content + length;
                     body_end = Some((self.start + body as u64).saturating_add(declared));
                     content = window.len() - window[body..].trim_ascii_start().len();
@@ -229,7 +229,7 @@ impl Deframer {
                         return None;
                     }
                 }
-                Headers::Unfinished | Headers::Absent => {}
+                _ => {}
             }
         }
         if matches!(window.get(content), Some(b'{' | b'[')) {

@@ -206,7 +206,7 @@ fn header_blocks_may_vary() {
 
 #[test]
 fn a_wrong_length_loses_nothing() {
-    for declared in [0, 19, 25, u64::MAX] {
+    for declared in [1, 19, 25, u64::MAX] {
         let frames = cut(
             Framing::ContentLength,
             &format!("Content-Length: {declared}\r\n\r\n@Content-Length: 20\r\n\r\n@"),

@@ -1,0 +1,5 @@
+//! The relay on a simulated clock, between a simulated gateway and child.
+
+mod exactly_once;
+mod sim;
+mod timing;

@@ -1,0 +1,221 @@
+//! A driver with no I/O: pipes are vectors, and time moves only when told to.
+
+use std::collections::VecDeque;
+use std::io::IoSlice;
+use std::time::{Duration, Instant};
+
+use serde_json::{Value, json};
+
+use crate::relay::Direction::{ToChild, ToGateway};
+use crate::relay::*;
+use crate::sys::Status;
+use crate::wire::Framing;
+
+#[derive(Default)]
+pub struct Record {
+    pub stamps: Vec<Stamp>,
+    pub diverted: Vec<u8>,
+}
+
+impl Observer for Record {
+    fn stamp(&mut self, stamp: &Stamp) {
+        self.stamps.push(stamp.clone());
+    }
+
+    fn diverted(&mut self, text: &[u8], _: u64) {
+        self.diverted.extend(text);
+    }
+
+    fn written(&mut self, _: Direction, _: usize) {}
+    fn failure(&mut self, _: Reason) {}
+    fn epipe(&mut self) {}
+    fn exited(&mut self, _: &Obituary) {}
+}
+
+/// What the relay can find out about the child.
+#[derive(Default)]
+pub struct Facts {
+    /// Written to the child's stdin and not read.
+    pub pipe: VecDeque<u8>,
+    pub stdin_closed: bool,
+}
+
+impl Probe for Facts {
+    fn never_read(&mut self) -> u64 {
+        if self.stdin_closed { self.pipe.len() as u64 } else { 0 }
+    }
+}
+
+pub struct Sim {
+    pub relay: Relay<Record>,
+    pub child: Facts,
+    pub pipe_capacity: usize,
+    /// How many more bytes the gateway will take.
+    pub gateway_appetite: usize,
+    /// Each action, with the time it was asked for.
+    pub actions: Vec<(u64, Action)>,
+    /// Sent by each side and not yet read by the relay.
+    pub unread: Both<VecDeque<u8>>,
+    received: Vec<u8>,
+    start: Instant,
+    now: Instant,
+    deadline: Option<Instant>,
+}
+
+pub fn settings() -> Settings {
+    Settings {
+        name: "sim".into(),
+        dialect: DialectChoice::Auto,
+        gateway_framing: Framing::Lines,
+        child_framing: Framing::Lines,
+        max_to_child: 1 << 20,
+        max_to_gateway: 1 << 20,
+        max_queue: 1 << 20,
+        drain_timeout: None,
+        grace: Duration::from_secs(2),
+        exit_with_parent: false,
+        secrets: Vec::new(),
+    }
+}
+
+pub fn call(id: u64) -> Value {
+    json!({"jsonrpc": "2.0", "id": id, "method": "tools/call"})
+}
+
+pub fn answer(id: u64) -> Value {
+    json!({"jsonrpc": "2.0", "id": id, "result": {}})
+}
+
+impl Sim {
+    pub fn new(settings: Settings) -> Self {
+        let now = Instant::now();
+        Self {
+            relay: Relay::new(settings, Record::default(), now).unwrap(),
+            child: Facts::default(),
+            pipe_capacity: 1 << 16,
+            gateway_appetite: usize::MAX,
+            actions: Vec::new(),
+            unread: Both::default(),
+            received: Vec::new(),
+            start: now,
+            now,
+            deadline: None,
+        }
+    }
+
+    pub fn now(&self) -> Instant {
+        self.now
+    }
+
+    pub fn write(&mut self, direction: Direction, text: &str) {
+        self.unread[direction].extend(text.as_bytes());
+        self.run();
+    }
+
+    pub fn gateway_sends(&mut self, message: Value) {
+        self.write(ToChild, &format!("{message}\n"));
+    }
+
+    pub fn child_sends(&mut self, message: Value) {
+        self.write(ToGateway, &format!("{message}\n"));
+    }
+
+    pub fn end(&mut self, direction: Direction) {
+        self.relay.input_ended(direction, self.now);
+        self.run();
+    }
+
+    pub fn child_closes_stdin(&mut self) {
+        self.child.stdin_closed = true;
+        self.relay.output_abandoned(ToChild, self.now);
+        self.run();
+    }
+
+    pub fn child_exits(&mut self, status: Status) {
+        self.child.stdin_closed = true;
+        self.relay.child_ended(Death { exit: Exit { status, oom: false }, spawn_error: None }, self.now);
+        self.run();
+    }
+
+    /// Lets time pass, waking the relay only when it asked to be.
+    pub fn wait(&mut self, millis: u64) {
+        let until = self.now + Duration::from_millis(millis);
+        while let Some(deadline) = self.deadline.filter(|&deadline| deadline <= until && !self.has_left()) {
+            assert!(deadline > self.now, "a deadline that has passed would make the driver spin");
+            self.now = deadline;
+            self.run();
+        }
+        self.now = until;
+    }
+
+    /// Moves bytes and reviews until nothing changes.
+    pub fn run(&mut self) {
+        while !self.has_left() {
+            let mut moved =
+                Direction::BOTH.map(|direction| self.read(direction) | self.flush(direction)).contains(&true);
+            self.deadline = self.relay.review(&mut self.child, self.now);
+            while let Some(action) = self.relay.next_action() {
+                self.actions.push(((self.now - self.start).as_millis() as u64, action));
+                moved = true;
+            }
+            if !(moved | self.flush(ToChild) | self.flush(ToGateway)) {
+                return;
+            }
+        }
+    }
+
+    pub fn has_left(&self) -> bool {
+        matches!(self.actions.last(), Some((_, Action::Leave(_))))
+    }
+
+    pub fn is_asleep(&self) -> bool {
+        self.deadline.is_none()
+    }
+
+    /// The actions so far, as `millis Name`.
+    pub fn timeline(&self) -> Vec<String> {
+        let name = |action: &Action| {
+            if let Action::Leave(_) = action { "Leave".into() } else { format!("{action:?}") }
+        };
+        self.actions.iter().map(|(at, action)| format!("{at} {}", name(action))).collect()
+    }
+
+    /// What the gateway has read since the last call.
+    pub fn received_text(&mut self) -> String {
+        String::from_utf8(std::mem::take(&mut self.received)).unwrap()
+    }
+
+    pub fn received(&mut self) -> Vec<Value> {
+        self.received_text().lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+
+    fn read(&mut self, direction: Direction) -> bool {
+        if self.unread[direction].is_empty() || !self.relay.wants_input(direction) {
+            return false;
+        }
+        let count = std::io::Read::read(&mut self.unread[direction], self.relay.room(direction)).unwrap();
+        self.relay.filled(direction, count, self.now);
+        true
+    }
+
+    fn flush(&mut self, direction: Direction) -> bool {
+        let mut slices = [IoSlice::new(&[])];
+        self.relay.output(direction, &mut slices);
+        let room = match direction {
+            ToChild => self.pipe_capacity - self.child.pipe.len(),
+            ToGateway => self.gateway_appetite,
+        };
+        let bytes = &slices[0][..room.min(slices[0].len())];
+        let count = bytes.len();
+        match direction {
+            _ if count == 0 => return false,
+            ToChild => self.child.pipe.extend(bytes),
+            ToGateway => {
+                self.received.extend(bytes);
+                self.gateway_appetite -= count;
+            }
+        }
+        self.relay.written(direction, count, self.now);
+        true
+    }
+}

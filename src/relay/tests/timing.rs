@@ -1,0 +1,254 @@
+//! When things happen.
+
+use std::time::Duration;
+
+use serde_json::json;
+
+use super::sim::{Sim, answer, call, settings};
+use crate::relay::Direction::{ToChild, ToGateway};
+use crate::relay::Settings;
+use crate::sys::Status;
+
+/// A relay with request 1 open, which the child has read.
+fn with_open_call(settings: Settings) -> Sim {
+    let mut sim = Sim::new(settings);
+    sim.gateway_sends(call(1));
+    sim.child.pipe.clear();
+    sim
+}
+
+/// Checks that the gateway hears nothing for `millis`, and then this reason.
+#[track_caller]
+fn fails_after(sim: &mut Sim, millis: u64, reason: &str) -> serde_json::Value {
+    sim.wait(millis - 1);
+    assert_eq!(sim.received_text(), "");
+    sim.wait(1);
+    let error = sim.received().remove(0)["error"].take();
+    assert_eq!(error["data"]["reason"], reason);
+    error
+}
+
+#[track_caller]
+fn leaves_after(sim: &mut Sim, millis: u64) {
+    sim.wait(millis - 1);
+    assert!(!sim.has_left());
+    sim.wait(1);
+    assert!(sim.has_left());
+}
+
+#[test]
+fn a_quiet_relay_sets_no_timer() {
+    let mut sim = with_open_call(settings());
+    sim.child_sends(answer(1));
+    assert!(sim.is_asleep());
+}
+
+#[test]
+fn eof_is_passed_at_once_and_starts_no_timer() {
+    let mut sim = with_open_call(settings());
+    sim.end(ToChild);
+    sim.wait(86_400_000);
+    assert_eq!(sim.timeline(), ["0 CloseOutput(ToChild)"]);
+}
+
+#[test]
+fn a_drain_timeout_holds_eof_until_the_answer_or_the_limit() {
+    for (answered, expected) in [(true, "3000 CloseOutput(ToChild)"), (false, "5000 CloseOutput(ToChild)")] {
+        let mut sim = with_open_call(Settings { drain_timeout: Some(Duration::from_secs(5)), ..settings() });
+        sim.gateway_sends(json!({"jsonrpc": "2.0", "id": 2, "method": "subscriptions/listen"}));
+        sim.end(ToChild);
+        sim.wait(3000);
+        if answered {
+            sim.child_sends(answer(1));
+        }
+        sim.wait(60_000);
+        assert_eq!(sim.timeline(), [expected]);
+    }
+}
+
+#[test]
+fn stopping_is_eof_then_term_then_kill_with_grace_between() {
+    let mut sim = with_open_call(settings());
+    sim.relay.parent_exited();
+    sim.run();
+    sim.wait(60_000);
+    assert_eq!(sim.timeline(), ["100 CloseOutput(ToChild)", "2100 Terminate", "4100 Kill"]);
+}
+
+#[test]
+fn the_parents_exit_stops_other_dialects_only_when_asked() {
+    for exit_with_parent in [false, true] {
+        let mut sim = Sim::new(Settings { exit_with_parent, ..settings() });
+        sim.write(ToChild, "plain text\n");
+        sim.relay.parent_exited();
+        sim.run();
+        sim.wait(60_000);
+        assert_eq!(sim.timeline().len(), if exit_with_parent { 3 } else { 0 });
+    }
+}
+
+#[test]
+fn a_closed_stream_is_blamed_only_if_no_exit_follows() {
+    let mut sim = with_open_call(settings());
+    sim.end(ToGateway);
+    fails_after(&mut sim, 500, "stdout_closed");
+
+    let mut sim = with_open_call(settings());
+    sim.end(ToGateway);
+    sim.wait(499);
+    sim.child_exits(Status::Code(3));
+    assert_eq!(sim.received()[0]["error"]["message"], "sim: child exited with code 3 after 0.5s");
+}
+
+#[test]
+fn a_helper_that_holds_stdout_delays_the_errors_briefly() {
+    let mut sim = with_open_call(settings());
+    sim.child_exits(Status::Code(0));
+    fails_after(&mut sim, 200, "child_exited");
+}
+
+#[test]
+fn after_the_exit_it_stays_until_input_is_quiet_and_a_second_at_most() {
+    let exited = || {
+        let mut sim = with_open_call(settings());
+        sim.end(ToGateway);
+        sim.child_exits(Status::Code(0));
+        sim
+    };
+    leaves_after(&mut exited(), 100);
+
+    let mut sim = exited();
+    for id in 2..=12 {
+        sim.wait(90);
+        sim.gateway_sends(call(id));
+    }
+    leaves_after(&mut sim, 10);
+    assert_eq!(sim.received().len(), 12);
+}
+
+#[test]
+fn a_child_that_failed_unasked_waits_a_second_for_the_first_request() {
+    let exited = |code| {
+        let mut sim = Sim::new(settings());
+        sim.end(ToGateway);
+        sim.child_exits(Status::Code(code));
+        sim
+    };
+    leaves_after(&mut exited(0), 100);
+    leaves_after(&mut exited(1), 1000);
+
+    let mut sim = exited(1);
+    sim.wait(700);
+    sim.gateway_sends(call(1));
+    assert_eq!(sim.received()[0]["error"]["data"]["delivered"], false);
+    leaves_after(&mut sim, 100);
+}
+
+#[test]
+fn a_slow_gateway_is_waited_for_unless_it_said_to_end() {
+    let mut sim = with_open_call(settings());
+    sim.gateway_appetite = 0;
+    sim.child_exits(Status::Code(0));
+    sim.wait(3_600_000);
+    assert!(!sim.has_left());
+    sim.relay.told_to_end(sim.now());
+    sim.run();
+    leaves_after(&mut sim, 2000);
+}
+
+#[test]
+fn early_output_waits_briefly_for_the_dialect() {
+    let mut sim = Sim::new(settings());
+    sim.write(ToGateway, "banner\n");
+    sim.wait(99);
+    sim.gateway_sends(call(1));
+    assert_eq!((sim.received_text().as_str(), &sim.relay.observer().diverted[..]), ("", &b"banner\n"[..]));
+
+    let mut sim = Sim::new(settings());
+    sim.write(ToGateway, "Loading...");
+    sim.wait(100);
+    assert_eq!(sim.received_text(), "Loading...");
+    sim.gateway_sends(call(1));
+    sim.child_sends(answer(1));
+    assert_eq!(sim.received_text(), format!("\n{}\n", answer(1)));
+}
+
+#[test]
+fn a_message_that_began_before_the_decision_is_not_cut() {
+    let mut sim = Sim::new(settings());
+    sim.write(ToGateway, r#"{"jsonrpc":"2.0","#);
+    sim.wait(100);
+    sim.gateway_sends(call(1));
+    sim.write(ToGateway, "\"method\":\"notifications/message\"}\nbanner\n");
+    assert_eq!(sim.received(), [json!({"jsonrpc": "2.0", "method": "notifications/message"})]);
+}
+
+#[test]
+fn a_pause_in_the_first_message_means_raw_unless_it_is_json_rpc() {
+    for (start, passed) in [(r#"{"a":"#, 5), (r#"{"jsonrpc":"2.0","#, 0)] {
+        let mut sim = Sim::new(settings());
+        sim.write(ToChild, start);
+        sim.wait(999);
+        assert_eq!(sim.child.pipe.len(), 0);
+        sim.wait(60_000);
+        assert_eq!(sim.child.pipe.len(), passed);
+    }
+}
+
+#[test]
+fn a_broken_answer_fails_its_request_unless_a_good_one_follows() {
+    let broken = "{\"jsonrpc\":\"2.0\",\"id\":1,\"result\":{\"a\":undefined}}\n";
+    let mut sim = with_open_call(settings());
+    sim.write(ToGateway, broken);
+    fails_after(&mut sim, 1000, "malformed");
+
+    let mut sim = with_open_call(settings());
+    sim.write(ToGateway, broken);
+    sim.wait(999);
+    sim.child_sends(answer(1));
+    sim.wait(60_000);
+    assert_eq!(sim.received(), [answer(1)]);
+}
+
+#[test]
+fn an_answer_that_never_ends_fails_a_second_after_passing_the_limit() {
+    let mut sim = with_open_call(Settings { max_to_gateway: 1000, ..settings() });
+    sim.write(ToGateway, &format!(r#"{{"jsonrpc":"2.0","id":1,"result":"{}"#, "x".repeat(2000)));
+    let error = fails_after(&mut sim, 1000, "too_large");
+    assert_eq!(
+        error["message"],
+        "sim: response of at least 2034 bytes (2.0 KiB) is over the limit of 1000 bytes (--max-to-gateway)"
+    );
+    sim.write(ToGateway, "\"}\n");
+    sim.wait(60_000);
+    assert_eq!(sim.received_text(), "");
+}
+
+#[test]
+fn stamps_tell_time_in_the_queue_and_latency() {
+    let mut sim = with_open_call(settings());
+    sim.gateway_appetite = 0;
+    sim.wait(30);
+    sim.child_sends(answer(1));
+    sim.wait(12);
+    sim.gateway_appetite = usize::MAX;
+    sim.run();
+    let stamp = &sim.relay.observer().stamps[1];
+    assert_eq!(
+        (stamp.seq, stamp.latency, stamp.queued),
+        (2, Some(Duration::from_millis(30)), Duration::from_millis(12))
+    );
+}
+
+#[test]
+fn past_the_cap_on_open_requests_new_ones_are_refused() {
+    let mut sim = Sim::new(settings());
+    sim.pipe_capacity = usize::MAX;
+    let calls: String = (0..=200_000)
+        .map(|id| format!("{{\"jsonrpc\":\"2.0\",\"id\":{id},\"method\":\"ping\"}}\n"))
+        .collect();
+    sim.write(ToChild, &calls);
+    let refused = sim.received();
+    assert_eq!((refused.len(), &refused[0]["id"]), (1, &json!(200_000)));
+    assert_eq!(refused[0]["error"]["data"], json!({"reason": "overloaded", "delivered": false}));
+}
