@@ -225,7 +225,7 @@ impl<'a> Value<'a> {
     #[inline]
     pub fn text(self) -> Option<Cow<'a, [u8]>> {
         let inner = self.0.strip_prefix(b"\"")?.strip_suffix(b"\"")?;
-        if !inner.iter().any(|&byte| byte == b'\\') {
+        if !inner.contains(&b'\\') {
             return Some(Cow::Borrowed(inner));
         }
         let decoded = serde_json::Deserializer::from_slice(self.0).deserialize_bytes(AnyBytes);

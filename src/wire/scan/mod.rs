@@ -246,7 +246,7 @@ impl Scanner {
         };
         let plain = quoted.get(1..quoted.len() - 1).unwrap_or_default();
         self.field = self.fields.member(object, plain).or_else(|| {
-            let escaped = quoted.len() <= MAX_KEY && plain.iter().any(|&byte| byte == b'\\');
+            let escaped = quoted.len() <= MAX_KEY && plain.contains(&b'\\');
             self.fields.member(object, &escaped.then(|| Value(quoted).text())??)
         });
         self.key.clear();
