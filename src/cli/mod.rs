@@ -23,6 +23,9 @@ Examples:
   Fail one oversized result, rather than let the client drop the connection:
     pipeward run --max-to-gateway 9MiB -- uvx mcp-server-git
 
+  End an agent's turn with an error when it has got nowhere for ten minutes:
+    pipeward run --stall-timeout 10m --on-stall fail -- codex app-server
+
   Let Prometheus scrape it, and keep a record of every message:
     pipeward run --name git --metrics 127.0.0.1:9464 --journal git.jsonl -- uvx mcp-server-git
 
@@ -63,10 +66,17 @@ enum Command {
 /// the same executable again as the child's guardian, and may end the process by a signal.
 pub fn main() -> ExitCode {
     let arguments: Vec<OsString> = std::env::args_os().collect();
-    if let [name, control] = &arguments[..]
-        && name.as_bytes() == process::GUARDIAN_NAME.to_bytes()
-    {
-        return process::guard(&control.to_string_lossy()).map_or(OWN_FAILURE.into(), |()| ExitCode::SUCCESS);
+    if let [name, argument] = &arguments[..] {
+        let outcome = match name.as_bytes() {
+            name if name == process::GUARDIAN_NAME.to_bytes() => {
+                Some(process::guard(&argument.to_string_lossy()).map(|()| 0))
+            }
+            name if name == process::MINDER_NAME.to_bytes() => Some(process::mind(argument)),
+            _ => None,
+        };
+        if let Some(outcome) = outcome {
+            return outcome.map_or(OWN_FAILURE, |code| code as u8).into();
+        }
     }
     match parse(arguments) {
         Ok(Command::Run { command, options }) => run::run(&options, &command),

@@ -13,8 +13,8 @@ use std::time::Instant;
 use super::OWN_FAILURE;
 use crate::config::Options;
 use crate::driver::{ChildStderr, Driver, Stream};
-use crate::observe::{self, Page, Stderr, Watch};
-use crate::process::{self, Ended, Signals, Spare};
+use crate::observe::{self, Hook, Stderr, Watch};
+use crate::process::{self, Ended, Hooks, Launch, Signals, Spare};
 use crate::relay::{Both, Direction, Obituary, Relay, Settings};
 use crate::sys::{self, Status};
 use crate::transport;
@@ -46,7 +46,7 @@ pub fn run(options: &Options, command: &[OsString]) -> ExitCode {
             if !options.signal_exit_code {
                 sys::die_by(signal);
             }
-            ExitCode::from(128 + signal as u8)
+            ExitCode::from(status.as_code() as u8)
         }
     }
 }
@@ -62,14 +62,26 @@ async fn relay(
     command: &[OsString],
     stderr: &Stderr,
 ) -> io::Result<Status> {
-    let driver = Rc::new(RefCell::new(start(options, settings, command, stderr)?));
+    let signals = Signals::take_over()?;
+    let hooks = options.on_event.clone().map(|command| Hooks::new(command, &signals));
+    let hook = hooks.clone().map(|hooks| Box::new(move |event, is_last| hooks.send(event, is_last)) as Hook);
+    let watch =
+        Watch::new(&settings.name, options.journal.as_deref(), hook, options.share_stderr, stderr.clone());
+    let relay = Relay::new(settings, watch, Instant::now())?;
+    let driver = Rc::new(RefCell::new(start(relay, &options.launch(command), signals, stderr)?));
+    driver.borrow_mut().relay.observer().started();
     if let Some(address) = options.metrics.clone() {
         let driver = driver.clone();
-        tokio::task::spawn_local(observe::serve(address, move |path| page(&mut driver.borrow_mut(), path)));
+        tokio::task::spawn_local(observe::serve(address, move |path| driver.borrow_mut().page(path)));
     }
     let obituary = poll_fn(|cx| driver.borrow_mut().poll(cx)).await;
     sweep(&driver, options).await;
     let flushed = flush(&driver, options).await;
+    if let Some(hooks) = hooks.filter(|_| std::process::id() == 1) {
+        // The end of pid 1 is the end of all others.
+        let mut finished = pin!(hooks.finished());
+        attending(&driver, |cx, _| finished.as_mut().poll(cx)).await;
+    }
 
     let driver = &mut *driver.borrow_mut();
     driver.stderr.drain(&mut driver.relay);
@@ -85,12 +97,9 @@ async fn relay(
     }
 }
 
-fn start(options: &Options, settings: Settings, command: &[OsString], stderr: &Stderr) -> io::Result<Driver> {
-    let signals = Signals::take_over()?;
+fn start(relay: Relay<Watch>, launch: &Launch, signals: Signals, stderr: &Stderr) -> io::Result<Driver> {
     let (from_gateway, to_gateway) = (transport::stdin()?, transport::stdout()?);
-    let watch = Watch::new(&settings.name, options.journal.as_deref(), stderr.clone());
-    let relay = Relay::new(settings, watch, Instant::now())?;
-    let spawned = options.launch(command).spawn(&signals);
+    let spawned = launch.spawn(&signals);
     // They are the child's now. A copy held here would keep their other ends from seeing it close them.
     drop(sys::inherited_descriptors());
 
@@ -112,17 +121,6 @@ fn start(options: &Options, settings: Settings, command: &[OsString], stderr: &S
             Ok(driver)
         }
     }
-}
-
-fn page(driver: &mut Driver, path: &str) -> Option<Page> {
-    (path == "/metrics").then(|| {
-        let snapshot = driver.relay.snapshot(Instant::now());
-        Page {
-            ok: true,
-            content_type: prometheus::TEXT_FORMAT,
-            body: driver.relay.observer().metrics(&snapshot),
-        }
-    })
 }
 
 /// Ends what the child left behind.

@@ -13,7 +13,7 @@ use self::units::Limit;
 use crate::dialect;
 use crate::observe::log::{LogFormat, LogLevel};
 use crate::process::{Launch, Spare};
-use crate::relay::{self, DialectChoice, Settings};
+use crate::relay::{self, DialectChoice, OnStall, Settings, Timeouts};
 use crate::wire::Framing;
 
 #[derive(Clone, Debug, clap::Args)]
@@ -62,6 +62,23 @@ pub struct Options {
     #[arg(long, value_name = "SIZE", default_value = "8MiB", value_parser = units::size, help_heading = "Limits")]
     pub max_queue: u64,
 
+    /// Open work without progress for this long is stalled
+    #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = units::timeout, help_heading = "Liveness")]
+    pub stall_timeout: Limit,
+
+    /// The same, while the child computes or has a tool call open
+    #[arg(long, value_name = "DURATION", default_value = "30m", value_parser = units::timeout, help_heading = "Liveness")]
+    pub busy_timeout: Limit,
+
+    /// `fail` answers stalled work with an error and cancels it, and `kill` also stops the child. Failing
+    /// an agent's turn always stops it
+    #[arg(long, value_name = "ACTION", default_value = "report", help_heading = "Liveness")]
+    pub on_stall: OnStall,
+
+    /// Fail a request or turn after this long, whatever its progress
+    #[arg(long, value_name = "DURATION", default_value = "off", value_parser = units::timeout, help_heading = "Liveness")]
+    pub request_timeout: Limit,
+
     /// Hold back the gateway's EOF until open requests are answered, at most this long
     #[arg(long, value_name = "DURATION", default_value = "off", value_parser = units::limit, help_heading = "Processes")]
     pub drain_timeout: Limit,
@@ -92,13 +109,21 @@ pub struct Options {
     #[arg(long, help_heading = "Processes")]
     pub signal_exit_code: bool,
 
-    /// Serve /metrics for Prometheus. A bare port means 127.0.0.1
+    /// Serve /metrics, /healthz, /readyz and /status. A bare port means 127.0.0.1
     #[arg(long, value_name = "HOST:PORT", value_parser = units::address, help_heading = "Watching")]
     pub metrics: Option<String>,
 
     /// Append a stamp for each message, and each event, as JSON Lines. No payloads
     #[arg(long, value_name = "FILE", help_heading = "Watching")]
     pub journal: Option<PathBuf>,
+
+    /// A shell command that gets each event as JSON on its stdin. It runs detached, for at most 10 s
+    #[arg(long, value_name = "CMD", help_heading = "Watching")]
+    pub on_event: Option<OsString>,
+
+    /// Put the masked end of the child's stderr in stall and exit events
+    #[arg(long, help_heading = "Watching")]
+    pub share_stderr: bool,
 
     /// How much pipeward itself says on stderr
     #[arg(long, value_name = "LEVEL", default_value = "warn", help_heading = "Watching")]
@@ -163,6 +188,12 @@ impl Options {
             max_to_child: self.max_to_child,
             max_to_gateway: self.max_to_gateway,
             max_queue: usize::try_from(self.max_queue).unwrap_or(usize::MAX),
+            timeouts: Timeouts {
+                stall: self.stall_timeout.0,
+                busy: self.busy_timeout.0,
+                request: self.request_timeout.0,
+            },
+            on_stall: self.on_stall,
             drain_timeout: self.drain_timeout.0,
             grace: self.grace,
             exit_with_parent: self.exit_with_parent,

@@ -6,6 +6,8 @@ use bytesize::ByteSize;
 
 /// Keeps every deadline far from overflowing a clock.
 const MAX_DURATION: Duration = Duration::from_secs(366 * 24 * 3600);
+/// While work is open, pipeward wakes several times per timeout.
+const MIN_TIMEOUT: Duration = Duration::from_millis(10);
 const MAX_SIZE: ByteSize = ByteSize::tib(1);
 
 /// A duration, or `off`.
@@ -36,6 +38,15 @@ pub fn duration(text: &str) -> Result<Duration, String> {
 
 pub fn limit(text: &str) -> Result<Limit, String> {
     if text.trim() == "off" { Ok(Limit(None)) } else { duration(text).map(|duration| Limit(Some(duration))) }
+}
+
+pub fn timeout(text: &str) -> Result<Limit, String> {
+    match limit(text)? {
+        Limit(Some(duration)) if duration < MIN_TIMEOUT => {
+            Err("a timeout is at least 10ms. For none, write `off`".into())
+        }
+        limit => Ok(limit),
+    }
 }
 
 pub fn address(text: &str) -> Result<String, String> {

@@ -2,47 +2,21 @@
 
 use serde::ser::{Serialize, SerializeMap, Serializer};
 
+use super::named_enum;
 use crate::sys::{Status, signal_name};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reason {
-    SpawnFailed,
-    ChildExited,
-    StdinClosed,
-    StdoutClosed,
-    TooLarge,
-    Overloaded,
-    /// The child's answer was not valid JSON.
-    Malformed,
-}
-
-impl Reason {
-    pub const ALL: [Self; 7] = [
-        Self::SpawnFailed,
-        Self::ChildExited,
-        Self::StdinClosed,
-        Self::StdoutClosed,
-        Self::TooLarge,
-        Self::Overloaded,
-        Self::Malformed,
-    ];
-
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::SpawnFailed => "spawn_failed",
-            Self::ChildExited => "child_exited",
-            Self::StdinClosed => "stdin_closed",
-            Self::StdoutClosed => "stdout_closed",
-            Self::TooLarge => "too_large",
-            Self::Overloaded => "overloaded",
-            Self::Malformed => "malformed",
-        }
-    }
-}
-
-impl Serialize for Reason {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_str(self.as_str())
+named_enum! {
+    pub enum Reason {
+        SpawnFailed = "spawn_failed",
+        ChildExited = "child_exited",
+        StdinClosed = "stdin_closed",
+        StdoutClosed = "stdout_closed",
+        Stalled = "stalled",
+        Timeout = "timeout",
+        TooLarge = "too_large",
+        Overloaded = "overloaded",
+        /// The child's answer was not valid JSON.
+        Malformed = "malformed",
     }
 }
 
@@ -79,4 +53,12 @@ pub struct Failure<'a> {
     pub exit: Option<Exit>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub stderr: Option<&'a str>,
+}
+
+/// A turn that is being failed. Its topic and id are JSON text.
+#[derive(Clone, Copy, Debug)]
+pub struct Turn<'a> {
+    pub topic: &'a [u8],
+    pub id: Option<&'a [u8]>,
+    pub lasted: std::time::Duration,
 }

@@ -2,13 +2,14 @@
 
 use std::sync::LazyLock;
 
-use super::{Dialect, Heading, Kind, Profile, rpc};
-use crate::wire::{Envelope, Fields, JSONRPC};
+use super::{Dialect, Kind, Profile, rpc};
+use crate::wire::{Fields, JSONRPC};
 
 pub static PROFILE: Profile = Profile {
     name: "jsonrpc",
     fields: LazyLock::new(|| Fields::new(&[])),
     opened_by: |envelope| envelope.has(JSONRPC) && rpc::heading(envelope).kind != Kind::Other,
+    announced_by: None,
     needs_envelope: false,
     serves_gateway: false,
     start: || Box::new(JsonRpc),
@@ -16,8 +17,4 @@ pub static PROFILE: Profile = Profile {
 
 struct JsonRpc;
 
-impl Dialect for JsonRpc {
-    fn heading<'a>(&self, envelope: &Envelope<'a>) -> Heading<'a> {
-        rpc::heading(envelope)
-    }
-}
+impl Dialect for JsonRpc {}

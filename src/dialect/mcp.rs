@@ -3,12 +3,14 @@
 
 use std::sync::LazyLock;
 
-use super::{Dialect, Direction, Effect, Effects, Heading, Kind, Profile, rpc};
+use super::{Class, Dialect, Direction, Effect, Heading, Kind, Meaning, Profile, rpc};
 use crate::wire::{Envelope, Fields, JSONRPC, METHOD, watch};
 
 watch! {
     LEGACY_VERSION = ["params", "protocolVersion"];
     MODERN_VERSION = ["params", "_meta", "io.modelcontextprotocol/protocolVersion"];
+    OFFERED_TOKEN = ["params", "_meta", "progressToken"];
+    TOKEN = ["params", "progressToken"];
     REQUEST_ID = ["params", "requestId"];
 }
 
@@ -16,6 +18,7 @@ pub static PROFILE: Profile = Profile {
     name: "mcp",
     fields: LazyLock::new(|| Fields::new(PATHS)),
     opened_by,
+    announced_by: None,
     needs_envelope: true,
     serves_gateway: true,
     start: || Box::new(Mcp),
@@ -49,27 +52,35 @@ fn opened_by(envelope: &Envelope<'_>) -> bool {
 struct Mcp;
 
 impl Dialect for Mcp {
-    fn heading<'a>(&self, envelope: &Envelope<'a>) -> Heading<'a> {
-        rpc::heading(envelope)
-    }
-
-    fn effects<'a>(
+    fn meaning<'a>(
         &mut self,
         direction: Direction,
         envelope: &Envelope<'a>,
         heading: &Heading<'a>,
-        effects: &mut Effects<'a>,
-    ) {
-        let Some(method) = heading.method.and_then(|method| method.text()) else { return };
-        match (heading.kind, &*method) {
-            (Kind::Request, b"subscriptions/listen") => effects.push(Effect::Standing),
-            (Kind::Notification, b"notifications/cancelled") => {
-                effects.extend(envelope.get(REQUEST_ID).map(Effect::Cancel))
+    ) -> Meaning<'a> {
+        let mut meaning = Meaning::default();
+        let Some(method) = heading.method.and_then(|method| method.text()) else { return meaning };
+        match (direction, heading.kind, &*method) {
+            (Direction::ToChild, Kind::Request, b"subscriptions/listen")
+            | (Direction::ToGateway, Kind::Request, b"ping") => meaning.class = Class::Standing,
+            (Direction::ToChild, Kind::Request, b"tasks/result") => meaning.class = Class::Unhurried,
+            (Direction::ToChild, Kind::Request, _) => meaning.topic = envelope.get(OFFERED_TOKEN),
+            (_, Kind::Notification, b"notifications/cancelled") => {
+                meaning.effects.extend(envelope.get(REQUEST_ID).map(Effect::Cancel))
             }
-            (Kind::Notification, b"notifications/progress") if direction == Direction::ToGateway => {
-                effects.push(Effect::Progress)
+            (Direction::ToGateway, Kind::Notification, b"notifications/progress") => {
+                meaning.topic = envelope.get(TOKEN);
+                meaning.effects.push(Effect::Progress);
             }
             _ => {}
         }
+        meaning
+    }
+
+    fn cancel(&self, id: &[u8], method: &[u8], why: &str) -> Option<Vec<u8>> {
+        let template =
+            r#"{"jsonrpc":"2.0","method":"notifications/cancelled","params":{"requestId":@,"reason":@}}"#;
+        // The specification forbids cancelling the handshake.
+        (method != b"initialize").then(|| rpc::fill(template, &[id, &rpc::json(why)]))
     }
 }

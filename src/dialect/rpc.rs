@@ -10,11 +10,6 @@ const FAILURE_CODE: i32 = -31000;
 
 #[inline]
 pub fn heading<'a>(envelope: &Envelope<'a>) -> Heading<'a> {
-    let id = envelope.get(ID);
-    if let Some(method) = envelope.get(METHOD).filter(|method| method.0.starts_with(b"\"")) {
-        let kind = if envelope.has(ID) { Kind::Request } else { Kind::Notification };
-        return Heading { kind, method: Some(method), id };
-    }
     let has_outcome = envelope.has(RESULT) || envelope.has(ERROR);
     let is_answer = if envelope.has(JSONRPC) {
         envelope.has(ID) || has_outcome
@@ -22,28 +17,45 @@ pub fn heading<'a>(envelope: &Envelope<'a>) -> Heading<'a> {
         // A log line may have an `id` and an `error`, but hardly those alone.
         envelope.has(ID) && has_outcome && !envelope.has_unwatched_keys()
     };
-    if !is_answer {
-        return Heading::OTHER;
-    }
-    let failed = envelope.has(ERROR) && envelope.get(ERROR) != Some(Value(b"null"));
-    Heading { kind: if failed { Kind::Error } else { Kind::Response }, method: None, id }
+    heading_if(envelope, is_answer)
 }
 
-/// The `error` object of a failure.
-#[derive(Serialize)]
-pub struct ErrorObject<'a> {
-    code: i32,
-    message: &'a str,
-    data: &'a Failure<'a>,
+/// `is_answer` says what an envelope with no method is.
+#[inline]
+pub fn heading_if<'a>(envelope: &Envelope<'a>, is_answer: bool) -> Heading<'a> {
+    let method = envelope.get(METHOD).filter(|method| method.0.starts_with(b"\""));
+    let kind = match method {
+        Some(_) if envelope.has(ID) => Kind::Request,
+        Some(_) => Kind::Notification,
+        None if !is_answer => return Heading::OTHER,
+        None if envelope.has(ERROR) && envelope.get(ERROR) != Some(Value::NULL) => Kind::Error,
+        None => Kind::Response,
+    };
+    Heading::new(kind, method, envelope.get(ID))
 }
 
-impl<'a> ErrorObject<'a> {
-    pub fn new(failure: &'a Failure<'a>) -> Self {
-        Self { code: FAILURE_CODE, message: failure.message, data: failure }
+/// The `error` object of a failure, as JSON.
+pub fn error_object(failure: &Failure<'_>) -> Vec<u8> {
+    #[derive(Serialize)]
+    struct Error<'a> {
+        code: i32,
+        message: &'a str,
+        data: &'a Failure<'a>,
     }
+    json(&Error { code: FAILURE_CODE, message: failure.message, data: failure })
 }
 
 pub fn error_response(id: &[u8], failure: &Failure<'_>) -> Vec<u8> {
-    let error = serde_json::to_vec(&ErrorObject::new(failure)).unwrap_or_default();
-    [br#"{"jsonrpc":"2.0","id":"#, id, br#","error":"#, &error, b"}"].concat()
+    fill(r#"{"jsonrpc":"2.0","id":@,"error":@}"#, &[id, &error_object(failure)])
+}
+
+pub fn json(value: &(impl Serialize + ?Sized)) -> Vec<u8> {
+    serde_json::to_vec(value).unwrap_or_default()
+}
+
+/// Puts pieces of JSON text in place of each `@`. A peer's id has to go back as the bytes it came as,
+/// which serde_json cannot hold if they are not UTF-8.
+pub fn fill(template: &str, pieces: &[&[u8]]) -> Vec<u8> {
+    let parts = template.split('@').zip(pieces.iter().copied().chain([&b""[..]]));
+    parts.flat_map(|(text, piece)| [text.as_bytes(), piece]).collect::<Vec<_>>().concat()
 }

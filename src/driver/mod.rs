@@ -11,10 +11,10 @@ use std::time::Instant;
 use self::flagged::Flagged;
 pub use self::stderr::ChildStderr;
 use self::timer::Timer;
-use crate::observe::Watch;
+use crate::observe::{Page, Watch};
 use crate::process::{Child, Ended, Notice, Signals};
 use crate::relay::{Action, Both, Death, Direction, Exit, Obituary, Probe, Relay};
-use crate::sys::{self, Status};
+use crate::sys::{self, Status, Usage};
 use crate::transport::{Sink, Source};
 
 /// How many reads one direction gets before the other has its turn.
@@ -77,12 +77,14 @@ impl Driver {
             if self.stderr.deadline().is_some() {
                 self.rare.raise();
             }
-            let waiting = Direction::BOTH.map(|direction| self.pump(direction, cx, now));
+            let waiting = Direction::ALL.map(|direction| self.pump(direction, cx, now));
             if let Some(waker) = self.rare.take(cx) {
                 self.poll_rare(&mut Context::from_waker(&waker), now);
             }
-            self.deadline =
-                self.relay.review(&mut ChildProbe(&mut self.streams[Direction::ToChild].sink), now);
+            self.deadline = self.relay.review(
+                &mut ChildProbe { stdin: &mut self.streams[Direction::ToChild].sink, child: &self.child },
+                now,
+            );
 
             let mut again = false;
             while let Some(action) = self.relay.next_action() {
@@ -94,13 +96,13 @@ impl Driver {
                     }
                     Action::Terminate => self.child.iter_mut().for_each(Child::terminate),
                     Action::Kill => self.child.iter_mut().for_each(Child::kill),
-                    Action::Leave(obituary) => return Poll::Ready(obituary),
+                    Action::Leave(obituary) => return Poll::Ready(*obituary),
                 }
             }
-            for direction in Direction::BOTH {
+            for direction in Direction::ALL {
                 again |= self.write(direction, cx, now);
             }
-            again |= Direction::BOTH
+            again |= Direction::ALL
                 .iter()
                 .any(|&direction| !waiting[direction as usize] && self.relay.wants_input(direction));
             let wake_at = self.deadline.into_iter().chain(self.stderr.deadline()).min();
@@ -110,6 +112,13 @@ impl Driver {
         }
         cx.waker().wake_by_ref();
         Poll::Pending
+    }
+
+    pub fn page(&mut self, path: &str) -> Option<Page> {
+        let (snapshot, child) = (self.relay.snapshot(Instant::now()), self.child.as_ref());
+        self.relay
+            .observer()
+            .page(path, &snapshot, child.and_then(Child::pid), || child.map(Child::usage).unwrap_or_default())
     }
 
     /// Forwards signals, and reaps.
@@ -181,6 +190,7 @@ impl Driver {
                 }
             }
         }
+        self.write(direction, cx, now);
         false
     }
 
@@ -206,7 +216,7 @@ impl Driver {
     fn poll_rare(&mut self, cx: &mut Context<'_>, now: Instant) {
         self.poll_signals(cx, now);
         self.stderr.poll(cx, &mut self.relay, now);
-        for direction in Direction::BOTH {
+        for direction in Direction::ALL {
             if !self.abandoned[direction]
                 && self.streams[direction]
                     .sink
@@ -231,10 +241,21 @@ impl Driver {
     }
 }
 
-struct ChildProbe<'a>(&'a mut Option<Box<dyn Sink>>);
+struct ChildProbe<'a> {
+    stdin: &'a mut Option<Box<dyn Sink>>,
+    child: &'a Option<Child>,
+}
 
 impl Probe for ChildProbe<'_> {
     fn never_read(&mut self) -> u64 {
-        self.0.as_mut().map_or(0, |sink| sink.never_read())
+        self.stdin.as_mut().map_or(0, |stdin| stdin.never_read())
+    }
+
+    fn unread(&mut self) -> u64 {
+        self.stdin.as_ref().map_or(0, |stdin| stdin.unread())
+    }
+
+    fn usage(&mut self) -> Usage {
+        self.child.as_ref().map(Child::usage).unwrap_or_default()
     }
 }

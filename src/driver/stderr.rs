@@ -64,7 +64,7 @@ impl ChildStderr {
         if text.is_empty() {
             self.source = None;
         } else {
-            relay.child_stderr(text);
+            relay.child_stderr(text, Instant::now());
             self.out.pass(text);
         }
     }

@@ -83,7 +83,7 @@ async fn answer(stream: TcpStream, pages: Rc<impl Fn(&str) -> Option<Page>>) {
 fn respond<B>(request: &Request<B>, pages: impl Fn(&str) -> Option<Page>) -> Response<Full<Bytes>> {
     let plain = |status, text: &str| (status, "text/plain; charset=utf-8", text.to_owned());
     let (status, content_type, body) = match pages(request.uri().path()) {
-        None => plain(StatusCode::NOT_FOUND, "not found; try /metrics\n"),
+        None => plain(StatusCode::NOT_FOUND, "not found; try /metrics, /healthz, /readyz or /status\n"),
         Some(_) if ![Method::GET, Method::HEAD].contains(request.method()) => {
             plain(StatusCode::METHOD_NOT_ALLOWED, "use GET\n")
         }

@@ -7,8 +7,6 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 use std::time::Duration;
 
-use serde::Serialize;
-
 use super::spool::Spool;
 use crate::sys::write_blocking;
 
@@ -19,7 +17,6 @@ const LIMIT: usize = 16 << 20;
 
 pub struct Journal {
     spool: Spool,
-    line: Vec<u8>,
     has_dropped: bool,
 }
 
@@ -40,16 +37,11 @@ impl Journal {
             .ok()?;
         let mut writer = Writer { torn: ends_mid_line(path, &file), file, warned: false };
         let spool = Spool::new(GATHER, Box::new(move |bytes| writer.write(bytes)));
-        Some(Self { spool, line: Vec::new(), has_dropped: false })
+        Some(Self { spool, has_dropped: false })
     }
 
-    pub fn write(&mut self, record: &impl Serialize) {
-        self.line.clear();
-        if serde_json::to_writer(&mut self.line, record).is_err() {
-            return;
-        }
-        self.line.push(b'\n');
-        if !self.spool.push(&self.line, LIMIT) && !std::mem::replace(&mut self.has_dropped, true) {
+    pub fn write(&mut self, line: &[u8]) {
+        if !self.spool.push(line, LIMIT) && !std::mem::replace(&mut self.has_dropped, true) {
             tracing::warn!("the journal cannot be written fast enough, so it will have gaps in `seq`");
         }
     }

@@ -4,24 +4,35 @@ use prometheus::TextEncoder;
 use prometheus::proto::{self, LabelPair, Metric, MetricFamily, MetricType};
 
 use super::tally::{BUCKETS_MS, Histogram, Tally};
-use crate::relay::{Direction, Dropped, ExitCause, Kind, Reason, Snapshot, State};
+use crate::relay::{Direction, Dropped, ExitCause, Kind, Reason, Snapshot, StallCause, State};
+use crate::sys::Usage;
 
-pub fn render(transport: &str, tally: &Tally, snapshot: &Snapshot) -> String {
+pub fn render(transport: &str, tally: &Tally, snapshot: &Snapshot, usage: Usage) -> String {
     let mut page = Families { transport, families: Vec::new() };
 
     page.begin("children", MetricType::GAUGE, "Children in each state.");
     for state in State::ALL {
         page.add(&[("state", state.as_str())], f64::from(state == snapshot.state));
     }
+    page.begin("requests_in_flight", MetricType::GAUGE, "Requests and turns of the gateway that are open.");
+    page.add(&[], snapshot.in_flight as f64);
     page.begin(
-        "requests_in_flight",
+        "progress_age_seconds",
         MetricType::GAUGE,
-        "Requests from the gateway that are not yet answered.",
+        "Time without progress of the most starved open work.",
     );
-    page.add(&[], snapshot.requests_in_flight as f64);
+    page.add(&[], snapshot.progress_age.as_secs_f64());
+    page.begin("stalls_total", MetricType::COUNTER, "Times that the child became stalled.");
+    for cause in StallCause::ALL {
+        page.add(&[("cause", cause.as_str())], tally.stalls[cause as usize] as f64);
+    }
+    page.begin("child_cpu_seconds_total", MetricType::COUNTER, "CPU time of the child's tree.");
+    page.add(&[], usage.cpu.as_secs_f64());
+    page.begin("child_memory_bytes", MetricType::GAUGE, "Resident memory of the child's tree.");
+    page.add(&[], usage.memory as f64);
 
     page.begin("messages_total", MetricType::COUNTER, "Messages written, pipeward's own included.");
-    for direction in Direction::BOTH {
+    for direction in Direction::ALL {
         for kind in Kind::ALL {
             page.add(
                 &[("direction", direction.as_str()), ("kind", kind.as_str())],
@@ -30,7 +41,7 @@ pub fn render(transport: &str, tally: &Tally, snapshot: &Snapshot) -> String {
         }
     }
     page.begin("dropped_messages_total", MetricType::COUNTER, "Messages that were read and not passed on.");
-    for direction in Direction::BOTH {
+    for direction in Direction::ALL {
         for cause in Dropped::ALL {
             page.add(
                 &[("direction", direction.as_str()), ("cause", cause.as_str())],
@@ -109,7 +120,7 @@ impl Families<'_> {
     }
 
     fn add_directions(&mut self, value: impl Fn(Direction) -> f64) {
-        for direction in Direction::BOTH {
+        for direction in Direction::ALL {
             self.add(&[("direction", direction.as_str())], value(direction));
         }
     }

@@ -1,6 +1,7 @@
-//! Watching a relay: metrics, the journal and stderr. Nothing here can hold up a message.
+//! Watching a relay: metrics, events, the journal and stderr. Nothing here can hold up a message.
 
 mod endpoint;
+mod history;
 mod journal;
 pub mod log;
 mod metrics;
@@ -10,64 +11,135 @@ mod stderr;
 mod tally;
 
 use std::path::Path;
+use std::time::Duration;
 
 pub use self::endpoint::{Page, serve};
+use self::history::History;
 use self::journal::Journal;
-use self::record::{Event, StampRecord};
+use self::record::{Event, Findings, StampRecord, Status, to_line};
 pub use self::stderr::Stderr;
 use self::tally::Tally;
-use crate::relay::{Direction, Obituary, Observer, Reason, Snapshot, Stamp};
+use crate::relay::{Diagnosis, Direction, Obituary, Observer, Reason, Snapshot, Stall, Stamp};
+use crate::sys::Usage;
+
+/// Takes an event as a line of JSON, and whether it is the last.
+pub type Hook = Box<dyn Fn(Vec<u8>, bool)>;
 
 /// Passes what one relay reports on to all that want it.
 pub struct Watch {
     name: String,
+    /// Events may show the child's stderr.
+    share_stderr: bool,
     tally: Tally,
+    history: History,
     journal: Option<Journal>,
+    hook: Option<Hook>,
     stderr: Stderr,
+    /// The exit event. The journal gets it last, after the stamps of the failure answers.
+    epilogue: Option<Vec<u8>>,
 }
 
 impl Watch {
-    pub fn new(name: &str, journal: Option<&Path>, stderr: Stderr) -> Self {
-        let mut watch = Self {
+    pub fn new(
+        name: &str,
+        journal: Option<&Path>,
+        hook: Option<Hook>,
+        share_stderr: bool,
+        stderr: Stderr,
+    ) -> Self {
+        let journal = journal.and_then(Journal::open);
+        Self {
             name: name.into(),
+            share_stderr,
             tally: Tally::default(),
-            journal: journal.and_then(Journal::open),
+            history: History::default(),
+            journal,
+            hook,
             stderr,
+            epilogue: None,
+        }
+    }
+
+    pub fn started(&mut self) {
+        self.publish(self.line(Event::start()));
+    }
+
+    /// The page at `path`. `usage` is called only for those that show it.
+    pub fn page(
+        &mut self,
+        path: &str,
+        snapshot: &Snapshot,
+        child_pid: Option<i32>,
+        usage: impl FnOnce() -> Usage,
+    ) -> Option<Page> {
+        let verdict = |ok| {
+            let body = format!(
+                "{}{}\n",
+                snapshot.state.as_str(),
+                snapshot.stall.map_or(String::new(), |cause| format!(": {}", cause.as_str()))
+            );
+            Page { ok, content_type: "text/plain; charset=utf-8", body }
         };
-        watch.event(Event::start());
-        watch
+        Some(match path {
+            "/healthz" => verdict(snapshot.healthy),
+            "/readyz" => verdict(snapshot.ready),
+            "/metrics" => {
+                let usage = self.tally.never_falling(usage());
+                Page {
+                    ok: true,
+                    content_type: prometheus::TEXT_FORMAT,
+                    body: metrics::render(&self.name, &self.tally, snapshot, usage),
+                }
+            }
+            "/status" => {
+                let usage = self.tally.never_falling(usage());
+                let status = Status::new(&self.name, snapshot, child_pid, usage, &self.history);
+                Page {
+                    ok: true,
+                    content_type: "application/json",
+                    body: String::from_utf8_lossy(&to_line(&status)).into_owned(),
+                }
+            }
+            _ => return None,
+        })
     }
 
-    /// The metrics in Prometheus's text format.
-    pub fn metrics(&self, snapshot: &Snapshot) -> String {
-        metrics::render(&self.name, &self.tally, snapshot)
-    }
-
-    /// Waits a short while for the journal to be written.
-    pub fn finish(&self) {
-        if let Some(journal) = &self.journal {
+    /// Completes the journal, and waits a short while for it to be written.
+    pub fn finish(&mut self) {
+        if let Some(journal) = &mut self.journal {
+            self.epilogue.take().into_iter().for_each(|line| journal.write(&line));
             journal.flush();
         }
     }
 
-    fn event(&mut self, event: Event<'_>) {
-        if let Some(journal) = &mut self.journal {
-            journal.write(&event.about(&self.name));
+    fn findings<'a>(&'a self, diagnosis: &'a Diagnosis) -> Findings<'a> {
+        Findings::new(&self.name, diagnosis, &self.history, self.share_stderr)
+    }
+
+    fn line(&self, event: Event<'_>) -> Vec<u8> {
+        to_line(&event.about(&self.name))
+    }
+
+    fn publish(&mut self, line: Vec<u8>) {
+        self.journal.iter_mut().for_each(|journal| journal.write(&line));
+        if let Some(hook) = &self.hook {
+            hook(line, false);
         }
     }
 }
 
 impl Observer for Watch {
     #[inline]
-    fn stamp(&mut self, stamp: &Stamp) {
-        self.tally.stamp(stamp);
+    fn stamp(&mut self, stamp: Stamp) {
+        self.tally.stamp(&stamp);
         if let Some(journal) = &mut self.journal {
-            journal.write(&StampRecord::new(&self.name, stamp));
+            journal.write(&to_line(&StampRecord::new(&self.name, &stamp)));
         }
         tracing::debug!(
             "{}",
-            serde_json::to_string(&StampRecord::new(&self.name, stamp)).unwrap_or_default()
+            serde_json::to_string(&StampRecord::new(&self.name, &stamp)).unwrap_or_default()
         );
+        self.history.push(stamp);
     }
 
     fn written(&mut self, direction: Direction, bytes: usize) {
@@ -87,8 +159,20 @@ impl Observer for Watch {
         self.stderr.pass(text);
     }
 
+    fn stalled(&mut self, stall: &Stall) {
+        self.tally.stalls[stall.cause as usize] += 1;
+        self.publish(self.line(Event::stall(stall, self.findings(&stall.diagnosis))));
+    }
+
+    fn recovered(&mut self, stalled_for: Duration) {
+        self.publish(self.line(Event::Recover { stalled_ms: stalled_for.as_millis() }));
+    }
+
     fn exited(&mut self, obituary: &Obituary) {
         self.tally.exits[obituary.cause as usize] += 1;
-        self.event(Event::exit(obituary));
+        let line = self.line(Event::exit(obituary, self.findings(&obituary.diagnosis)));
+        // Before the gateway hears of it, since some kill pipeward the moment they do.
+        self.hook.iter().for_each(|hook| hook(line.clone(), true));
+        self.epilogue = Some(line);
     }
 }

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 
-use crate::relay::{Both, Direction, Dropped, ExitCause, Kind, Reason, Stamp};
+use crate::relay::{Both, Direction, Dropped, ExitCause, Kind, Reason, StallCause, Stamp, TURN};
+use crate::sys::Usage;
 
 /// The upper bounds of the duration buckets, in milliseconds: from a ping to an hour-long turn.
 pub const BUCKETS_MS: [u64; 13] =
@@ -21,9 +22,11 @@ pub struct Tally {
     pub bytes: Both<u64>,
     pub failures: [u64; Reason::ALL.len()],
     pub exits: [u64; ExitCause::ALL.len()],
+    pub stalls: [u64; StallCause::ALL.len()],
     pub epipe: u64,
     pub diverted_lines: u64,
     pub durations: ByName<Histogram>,
+    cpu: Duration,
 }
 
 impl Tally {
@@ -34,8 +37,15 @@ impl Tally {
             None => self.messages[stamp.direction][stamp.kind as usize] += 1,
         }
         if let Some(latency) = stamp.latency.filter(|_| stamp.direction == Direction::ToGateway) {
-            self.durations.update(&stamp.method, |histogram| histogram.observe(latency));
+            let method = if stamp.kind.is_answer() { &stamp.method } else { TURN.as_bytes() };
+            self.durations.update(method, |histogram| histogram.observe(latency));
         }
+    }
+
+    /// A sample can miss a process that ends while it is taken, and finds none after the exit.
+    pub fn never_falling(&mut self, usage: Usage) -> Usage {
+        self.cpu = self.cpu.max(usage.cpu);
+        Usage { cpu: self.cpu, ..usage }
     }
 }
 

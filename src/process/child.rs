@@ -15,7 +15,7 @@ use super::oom::OomWatch;
 use super::orders::{Assignment, Order, Report, Spare, decode, encode};
 use super::ward::{KILL_WAIT, Ward};
 use super::{Reaper, SpawnError};
-use crate::sys::Status;
+use crate::sys::{self, Process, Status, Usage};
 
 #[derive(Clone, Debug)]
 pub enum Ended {
@@ -29,6 +29,7 @@ pub struct Child {
     reaper: Reaper,
     /// The guardian's reports, until it closes its socket.
     reports: Option<Lines<BufReader<UnixStream>>>,
+    guardian_pid: i32,
     /// Until the guardian has been reaped.
     guardian: Option<oneshot::Receiver<Status>>,
     /// The child's status, should pipeward become its parent.
@@ -54,6 +55,7 @@ impl Child {
             program: assignment.command.into_iter().next().unwrap_or_default(),
             reaper: reaper.clone(),
             reports: Some(BufReader::with_capacity(256, UnixStream::from_std(control)?).lines()),
+            guardian_pid: guardian,
             guardian: Some(reaper.watch(guardian)),
             adopted: None,
             oom,
@@ -71,6 +73,19 @@ impl Child {
     pub fn seen_alive(&mut self, now: Instant) {
         if let Some(oom) = &mut self.oom {
             oom.refresh(now);
+        }
+    }
+
+    /// What the child's tree uses. This reads /proc for each process in it.
+    pub fn usage(&self) -> Usage {
+        match self
+            .guardian
+            .as_ref()
+            .filter(|guardian| guardian.is_empty())
+            .and_then(|_| Process::own_child(self.guardian_pid))
+        {
+            Some(guardian) => sys::usage_of(&sys::descendants(guardian.pid), Some(guardian)),
+            None => sys::usage_of(&self.reaper.adopted_tree(self.pid().unwrap_or(-1))(), None),
         }
     }
 

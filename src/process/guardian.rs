@@ -89,33 +89,30 @@ fn with_oom_score_adj<T>(value: Option<i32>, control: &Control, spawn: impl FnOn
 fn keep(mut ward: Ward, mut control: Control, signals: &SignalQueue) {
     loop {
         while signals.next().is_some() {}
-        reap_all(|pid, status| {
-            if pid == ward.pid && !ward.reaped {
-                control.send(&Report::Exited(status));
-                ward.reaped = true;
-            }
-        });
+        reap_all(&mut ward, |status| control.send(&Report::Exited(status)));
         if !control.is_readable(Some(signals), None) {
             continue;
         }
         let order = control.receive().unwrap_or(Order::Sweep(Spare::Nothing, Duration::ZERO));
         // Nothing follows a sweep, so a readable socket then means that pipeward is gone.
-        ward.obey(order, tree, |wait| !control.is_readable(None, Some(wait)));
+        ward.obey(order, own_tree, |wait| !control.is_readable(None, Some(wait)));
         if matches!(order, Order::Sweep(..)) {
-            return reap_all(|_, _| {});
+            return reap_all(&mut ward, |_| {});
         }
     }
 }
 
-/// Tells of each exit before it reaps, so that pipeward inherits the status if the guardian dies between.
-fn reap_all(mut tell: impl FnMut(i32, sys::Status)) {
+/// Tells of the ward's exit before it reaps, so that pipeward inherits the status if the guardian dies between.
+pub(super) fn reap_all(ward: &mut Ward, mut tell: impl FnMut(sys::Status)) {
     while let Some((pid, status)) = sys::next_exit() {
-        tell(pid, status);
+        if pid == ward.pid && !std::mem::replace(&mut ward.reaped, true) {
+            tell(status);
+        }
         sys::reap(pid);
     }
 }
 
-fn tree() -> Vec<Process> {
+pub(super) fn own_tree() -> Vec<Process> {
     let own = sys::has_children().then(Process::own).flatten();
     own.map(|own| sys::descendants(own.pid)).unwrap_or_default()
 }

@@ -9,6 +9,7 @@
 
 mod child;
 mod guardian;
+mod hooks;
 mod oom;
 mod orders;
 mod reaper;
@@ -18,6 +19,7 @@ mod ward;
 
 pub use child::{Child, Ended};
 pub use guardian::{GUARDIAN_NAME, guard};
+pub use hooks::{Hooks, MINDER_NAME, mind};
 pub use orders::Spare;
 pub use reaper::Reaper;
 pub use signals::{Notice, Signals};

@@ -4,11 +4,14 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 use std::time::Instant;
 
-use super::lane::Outlet;
+use foldhash::HashMap;
+
+use super::lane::{Lane, Outlet};
 use super::ledger::{Late, Work};
+use super::outbox::Ticket;
 use super::report::{Dropped, Observer, Stamp};
 use super::{Books, Direction, Probe};
-use crate::dialect::{Exit, Failure, Heading, Kind, Reason};
+use crate::dialect::{Class, Exit, Failure, Heading, Kind, Reason, Turn};
 use crate::wire::{Framing, Key, Value, header_for};
 
 /// The answers to one batch go in arrays of about this size at most.
@@ -67,20 +70,22 @@ impl<O: Observer> Books<O> {
         Rc::new(Cause { reason, message: format!("{}: {text}", self.settings.name), exit: None })
     }
 
-    /// Fails a request that went, or was to go, in `direction`. It must no longer be in the ledger.
+    /// Fails work that went, or was to go, in `direction`. It must no longer be in the ledger.
     pub(super) fn fail(&mut self, direction: Direction, work: Work, cause: &Rc<Cause>, delivered: bool) {
         self.observer.failure(cause.reason);
-        self.unanswered += u64::from(direction == Direction::ToChild && !work.standing);
-        if delivered {
+        self.unanswered += u64::from(direction == Direction::ToChild && work.class != Class::Standing);
+        if delivered && !matches!(work.class, Class::Turn | Class::Background) {
             self.lanes[direction].ledger.remember(Key::of(Value(&work.id)), Late::Drop);
         }
+        // `raw` has no words for a failure, and nobody is listening for the end of a background task.
+        let can_be_told = self.profile.is_some() && work.class != Class::Background;
         let back = &mut self.lanes[direction.reverse()];
-        if back.outlet == Outlet::Open {
+        if back.outlet == Outlet::Open && can_be_told {
             back.backlog.push(Owed { work, cause: cause.clone(), delivered });
         }
     }
 
-    /// Fails the gateway's open requests, or with `only_unread` those that the child cannot have read.
+    /// Fails the gateway's open work, or with `only_unread` what the child cannot have read.
     pub(super) fn fail_open(
         &mut self,
         cause: &Rc<Cause>,
@@ -88,22 +93,49 @@ impl<O: Observer> Books<O> {
         probe: &mut dyn Probe,
         now: Instant,
     ) {
-        let never_read = probe.never_read();
-        let lane = &mut self.lanes[Direction::ToChild];
-        let outbox = &lane.outbox;
-        let unread =
-            |work: &Work| outbox.is_unwritten(work.ticket) || outbox.lies_in_last(work.ticket, never_read);
-        let failed = lane.ledger.close_where(|work| !only_unread || unread(work));
-        let failed: Vec<(bool, Work)> = failed.into_iter().map(|work| (!unread(&work), work)).collect();
-        if lane.outlet == Outlet::Open {
-            let mut stamps = Vec::new();
-            let is_failed = |ticket, _| failed.binary_search_by_key(&ticket, |(_, work)| work.ticket).is_ok();
-            lane.outbox.withdraw(is_failed, |stamp| stamps.push(stamp));
-            stamps.into_iter().for_each(|stamp| self.drop_message(stamp, Dropped::Refused, now));
-        }
-        for (delivered, work) in failed {
+        for (work, delivered) in self.take_open(|_, unread| unread || !only_unread, probe, now) {
             self.fail(Direction::ToChild, work, cause, delivered);
         }
+    }
+
+    /// Closes the gateway's work that `picked` chooses, given whether it is unread so far, and withdraws
+    /// what it can. Returns each piece with whether the child may have read it, or yet may.
+    pub(super) fn take_open(
+        &mut self,
+        picked: impl Fn(&Work, bool) -> bool,
+        probe: &mut dyn Probe,
+        now: Instant,
+    ) -> Vec<(Work, bool)> {
+        let never_read = probe.never_read();
+        let Lane { outbox, ledger, outlet, .. } = &mut self.lanes[Direction::ToChild];
+        let unread =
+            |work: &Work| outbox.is_unwritten(work.ticket) || outbox.lies_in_last(work.ticket, never_read);
+        let mut taken: Vec<(Work, bool)> = ledger
+            .close_where(|work| picked(work, unread(work)))
+            .into_iter()
+            .map(|work| (unread(&work), work))
+            .map(|(unread, work)| (work, !unread))
+            .collect();
+
+        let mut queued: HashMap<Ticket, usize> = HashMap::default();
+        for (work, _) in
+            taken.iter().filter(|(work, _)| *outlet == Outlet::Open && outbox.is_unwritten(work.ticket))
+        {
+            *queued.entry(work.ticket).or_default() += 1;
+        }
+        if !queued.is_empty() {
+            let mut stamps = Vec::new();
+            // A batch goes on as it is if anything in it is still wanted.
+            let all_taken =
+                |ticket, messages| queued.get(&ticket) == Some(&messages) && queued.remove(&ticket).is_some();
+            outbox.withdraw(all_taken, |stamp| stamps.push(stamp));
+            stamps.into_iter().for_each(|stamp| self.drop_message(stamp, Dropped::Refused, now));
+        }
+        for (work, delivered) in &mut taken {
+            *delivered |= queued.contains_key(&work.ticket);
+            self.stop_clock(Direction::ToChild, work, now);
+        }
+        taken
     }
 
     /// Moves answers from the backlog to the outbox while that has room.
@@ -157,8 +189,14 @@ impl<O: Observer> Books<O> {
             exit: cause.exit,
             stderr,
         };
+        let id = Some(&work.id[..]).filter(|id| !id.is_empty());
         let message = loop {
-            let message = self.dialect.fail_request(&work.id, &failure);
+            let message = match (work.class, &work.timing.topic) {
+                (Class::Turn, Some(topic)) => self
+                    .dialect
+                    .fail_turn(&Turn { topic: &topic.name, id, lasted: now - work.opened }, &failure),
+                _ => self.dialect.fail_request(&work.id, &failure),
+            };
             // The receiver has a limit for a reason, so the tail gives way to it. Two bytes are for a batch.
             let excess = (message.len() as u64 + 2).saturating_sub(self.settings.limit(direction).0) as usize;
             match failure.stderr.filter(|_| excess > 0) {
@@ -169,7 +207,7 @@ impl<O: Observer> Books<O> {
                 None => break message,
             }
         };
-        let heading = Heading { kind: Kind::Error, method: None, id: Some(Value(&work.id)) };
+        let heading = Heading::new(Kind::Error, None, id.map(Value));
         let stamp = Stamp::new(direction, &heading, message.len() as u64, now);
         self.lanes[direction].outbox.stamp(Stamp {
             method: work.method.clone(),

@@ -62,10 +62,13 @@ pub struct Ending {
     exited_at: Option<Instant>,
     /// The next step of stopping the child, and when it is due.
     stop: Option<(StopStep, Instant)>,
+    /// Why, and whether that is the child's fault.
+    stop_reason: Option<(String, bool)>,
+    abnormal: bool,
     parent_exited: bool,
     /// When the last signal came that asks a process to end.
     told_to_end: Option<Instant>,
-    /// How many requests pipeward had answered before the exit.
+    /// How many requests pipeward had answered when it buried the child.
     unanswered_before: u64,
     pub last_write: Option<Instant>,
 }
@@ -73,6 +76,19 @@ pub struct Ending {
 impl Ending {
     pub fn has_exited(&self) -> bool {
         self.exited_at.is_some()
+    }
+
+    pub fn exited_at(&self) -> Option<Instant> {
+        self.exited_at
+    }
+
+    pub fn was_abnormal(&self) -> bool {
+        self.abnormal
+    }
+
+    /// Whether the child is being stopped for a stall or a timeout.
+    pub fn is_giving_up(&self) -> bool {
+        matches!(self.stop_reason, Some((_, true)))
     }
 
     pub fn is_stopping(&self) -> bool {
@@ -119,16 +135,15 @@ impl<O: Observer> Relay<O> {
     fn review_gateway(&mut self, now: Instant) {
         if let Outlet::Abandoned(_) = self.books.lanes[ToGateway].outlet {
             self.close_output(ToGateway, now);
-            let mode = self.inlets[ToGateway].mode;
-            if mode != Mode::Framed {
+            if self.books.profile.is_none() {
                 self.close_input(ToGateway, now);
             }
-            if mode != Mode::Raw {
-                self.stop_child("its output has no reader", now);
+            if !self.is_raw() {
+                self.stop_child("its output has no reader".into(), false, now);
             }
         }
         if self.ending.parent_exited && self.goes_with_parent() {
-            self.stop_child("the parent process exited", now);
+            self.stop_child("the parent process exited".into(), false, now);
         }
     }
 
@@ -140,9 +155,14 @@ impl<O: Observer> Relay<O> {
         if let Outlet::Abandoned(since) = self.books.lanes[ToChild].outlet
             && (self.inlets[ToChild].mode == Mode::Raw || self.due(since + EXIT_WAIT, now))
         {
-            let cause = self
-                .refuse_from_now(Reason::StdinClosed, "the child closed its stdin and cannot take requests");
-            self.books.fail_open(&cause, true, probe, now);
+            // A plain prompt is one stream, which a child may close when it has read enough.
+            if self.inlets[ToChild].mode == Mode::Framed || self.books.profile.is_none() && !self.is_raw() {
+                let cause = self.refuse_from_now(
+                    Reason::StdinClosed,
+                    "the child closed its stdin and cannot take requests",
+                );
+                self.books.fail_open(&cause, true, probe, now);
+            }
             self.close_output(ToChild, now);
         }
         let reported = self.books.lanes[ToChild]
@@ -160,7 +180,9 @@ impl<O: Observer> Relay<O> {
         if let Some(since) =
             self.inlets[ToChild].ended.filter(|_| self.books.lanes[ToChild].outlet == Outlet::Open)
         {
-            let awaited = self.books.lanes[ToChild].ledger.awaited() > 0;
+            // After a plain prompt, EOF means begin.
+            let awaited =
+                self.books.lanes[ToChild].ledger.awaited() > 0 && self.inlets[ToChild].mode == Mode::Framed;
             let hold = self.books.settings.drain_timeout.filter(|_| awaited && self.ending.stop.is_none());
             if hold.is_none_or(|hold| self.due(since + hold, now)) && self.books.lanes[ToChild].is_drained() {
                 self.close_output(ToChild, now);
@@ -175,9 +197,10 @@ impl<O: Observer> Relay<O> {
         cause
     }
 
-    pub(super) fn stop_child(&mut self, why: &str, now: Instant) {
+    pub(super) fn stop_child(&mut self, why: String, at_fault: bool, now: Instant) {
         if self.ending.stop.is_none() && !self.ending.has_exited() {
             tracing::info!("stopping the child: {why}");
+            self.ending.stop_reason = Some((why, at_fault));
             self.ending.stop = Some((StopStep::CloseStdin, now + LAST_WORDS));
         }
     }
@@ -243,17 +266,43 @@ impl<O: Observer> Relay<O> {
             Status::Signal(_) => ExitCause::Signal,
         };
         let reason = if spawn_error.is_some() { Reason::SpawnFailed } else { Reason::ChildExited };
-        let message = spawn_error.unwrap_or_else(|| describe(exit, uptime));
+        let mut message = spawn_error.unwrap_or_else(|| describe(exit, uptime));
+        if let Some((why, _)) = &self.ending.stop_reason {
+            message = format!("{message}; pipeward stopped it because {why}");
+        }
         let failure = Rc::new(Cause {
             reason,
             message: format!("{}: {message}", self.books.settings.name),
             exit: Some(exit),
         });
-        self.ending.unanswered_before = self.books.unanswered;
+        let diagnosis = self.diagnose(now);
+        if self.books.profile.is_none() {
+            self.books.abandon(ToChild, now);
+        }
+        let before = self.books.unanswered;
         self.books.lanes[ToChild].refusing = Some(failure.clone());
         self.books.fail_open(&failure, false, probe, now);
         self.close_output(ToChild, now);
-        Obituary { cause, exit, message, uptime, failed: 0, abnormal: false }
+
+        let failed = self.books.unanswered - before;
+        self.ending.unanswered_before = self.books.unanswered;
+        self.ending.abnormal =
+            failed > 0 || self.ending.is_giving_up() || !self.was_expected(cause, exit.status);
+        let obituary =
+            Obituary { cause, exit, message, uptime, failed, abnormal: self.ending.abnormal, diagnosis };
+        self.books.observer.exited(&obituary);
+        obituary
+    }
+
+    fn was_expected(&self, cause: ExitCause, status: Status) -> bool {
+        match (cause, status) {
+            (ExitCause::Clean | ExitCause::Stopped, _) => true,
+            (ExitCause::Signal, Status::Signal(libc::SIGPIPE)) => self.books.profile.is_none(),
+            (ExitCause::Signal, Status::Signal(libc::SIGTERM | libc::SIGINT | libc::SIGHUP)) => {
+                self.ending.told_to_end.is_some()
+            }
+            _ => false,
+        }
     }
 
     fn has_lingered(&mut self, obituary: &Obituary, exited_at: Instant, now: Instant) -> bool {
@@ -296,26 +345,19 @@ impl<O: Observer> Relay<O> {
     fn leave(&mut self, mut obituary: Obituary, now: Instant) {
         self.close_input(ToChild, now);
         self.close_output(ToGateway, now);
-        obituary.failed = self.books.unanswered - self.ending.unanswered_before;
-        let expected = match (obituary.cause, obituary.exit.status) {
-            (ExitCause::Clean | ExitCause::Stopped, _) => true,
-            (ExitCause::Signal, Status::Signal(libc::SIGPIPE)) => self.inlets[ToGateway].mode != Mode::Framed,
-            (ExitCause::Signal, Status::Signal(libc::SIGTERM | libc::SIGINT | libc::SIGHUP)) => {
-                self.ending.told_to_end.is_some()
-            }
-            _ => false,
-        };
-        obituary.abnormal = !expected || obituary.failed > 0;
-        self.books.observer.exited(&obituary);
-        self.actions.push_back(Action::Leave(obituary));
+        obituary.failed += self.books.unanswered - self.ending.unanswered_before;
+        obituary.abnormal |= obituary.failed > 0;
+        self.actions.push_back(Action::Leave(Box::new(obituary)));
     }
 
     /// The child's EOF goes on once no request can come that pipeward would have to answer.
     fn pass_eof_to_gateway(&mut self, now: Instant) {
         let (output, input) = (&self.inlets[ToGateway], &self.inlets[ToChild]);
-        let nothing_owed = output.mode == Mode::Raw
-            || (input.ended.is_some() && self.books.lanes[ToChild].ledger.len() == 0);
-        if output.ended.is_some() && nothing_owed && self.books.lanes[ToGateway].is_drained() {
+        let nothing_owed = || {
+            let all_answered = self.books.profile.is_none() || self.books.lanes[ToChild].ledger.len() == 0;
+            self.is_raw() || (input.ended.is_some() && all_answered)
+        };
+        if output.ended.is_some() && nothing_owed() && self.books.lanes[ToGateway].is_drained() {
             self.close_output(ToGateway, now);
         }
     }

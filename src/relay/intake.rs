@@ -7,15 +7,16 @@ use std::time::Instant;
 use super::answers::Cause;
 use super::lane::Outlet;
 use super::ledger::{Late, MAX_OPEN, Work};
-use super::report::{Dropped, Label, Observer, Stamp};
+use super::report::{Dropped, Observer, Stamp};
 use super::{Books, Direction};
-use crate::dialect::{Effect, Effects, Heading, Kind, Reason};
+use crate::dialect::{Heading, Kind, Meaning, Reason};
 use crate::wire::{Deframer, Envelope, Frame, Framing, ID, Key, Message, Span, header_for};
 
 /// One message, alone or from a batch, on its way through.
 pub(super) struct Arrival<'a> {
     pub direction: Direction,
     pub heading: Heading<'a>,
+    pub meaning: Meaning<'a>,
     pub batch_index: Option<u32>,
     pub stamp: Stamp,
 }
@@ -121,38 +122,46 @@ impl<O: Observer> Books<O> {
         glued: bool,
         now: Instant,
     ) -> bool {
-        let heading = self.dialect.heading(envelope);
-        let mut effects = Effects::new();
-        self.dialect.effects(direction, envelope, &heading, &mut effects);
-        let mut arrival =
-            Arrival { direction, heading, batch_index, stamp: Stamp::new(direction, &heading, size, now) };
-        let mut standing = false;
-        for effect in effects {
-            match effect {
-                Effect::Standing => standing = true,
-                Effect::Progress => arrival.stamp.progress = true,
-                Effect::Cancel(id) => {
-                    let (ledger, key) = (&mut self.lanes[direction].ledger, Key::of(id));
-                    if ledger.close(&key).is_some() {
-                        ledger.remember(key, Late::Forward);
-                    }
-                }
-            }
+        let mut arrival = self.arrival(direction, envelope, batch_index, size, now);
+        let heading = arrival.heading;
+        if self.is_silenced(&arrival) {
+            self.drop_message(arrival.stamp, Dropped::Late, now);
+            return false;
         }
-        if heading.kind == Kind::Request {
-            if let Some(cause) = self.reason_to_refuse(direction) {
-                self.refuse(arrival, &cause, now);
-                return false;
-            }
-            if let Some(id) = heading.id {
-                let work = Work { standing, ..self.work_for(&arrival) };
-                self.lanes[direction].ledger.open(Key::of(id), work);
-            }
+        if let Some(cause) = self.reason_to_refuse(direction)
+            && let Some(work) = self.work_begun_by(&arrival, now)
+        {
+            self.refuse(arrival, work, &cause, now);
+            return false;
+        }
+        self.apply(&mut arrival, now);
+        if let Some(id) = heading.id.filter(|_| heading.kind == Kind::Request) {
+            self.open_request(&arrival, id, now);
         } else if heading.kind.is_answer() && !self.book_answer(&mut arrival, envelope, glued, now) {
             self.drop_message(arrival.stamp, Dropped::Late, now);
             return false;
         }
         self.queue_stamp(arrival.stamp, now)
+    }
+
+    #[inline]
+    pub(super) fn arrival<'a>(
+        &mut self,
+        direction: Direction,
+        envelope: &Envelope<'a>,
+        batch_index: Option<u32>,
+        size: u64,
+        now: Instant,
+    ) -> Arrival<'a> {
+        let heading = self.dialect.heading(envelope);
+        let meaning = self.dialect.meaning(direction, envelope, &heading);
+        Arrival {
+            direction,
+            heading,
+            meaning,
+            batch_index,
+            stamp: Stamp::new(direction, &heading, size, now),
+        }
     }
 
     #[inline]
@@ -181,9 +190,8 @@ impl<O: Observer> Books<O> {
         lane.refusing.clone().or_else(|| lane.ledger.is_full().then(overloaded))
     }
 
-    /// Answers a request without passing it on.
-    pub(super) fn refuse(&mut self, arrival: Arrival<'_>, cause: &Rc<Cause>, now: Instant) {
-        let work = self.work_for(&arrival);
+    /// Fails the work that a message would begin, without passing it on.
+    pub(super) fn refuse(&mut self, arrival: Arrival<'_>, work: Work, cause: &Rc<Cause>, now: Instant) {
         let why = match cause.reason {
             Reason::TooLarge => Dropped::TooLarge,
             _ if self.lanes[arrival.direction].outlet == Outlet::Closed => Dropped::NoReader,
@@ -191,20 +199,6 @@ impl<O: Observer> Books<O> {
         };
         self.drop_message(arrival.stamp, why, now);
         self.fail(arrival.direction, work, cause, false);
-    }
-
-    #[inline]
-    fn work_for(&self, arrival: &Arrival<'_>) -> Work {
-        Work {
-            id: Label::from_slice(arrival.heading.id.map_or(b"null", |id| id.0)),
-            method: arrival.stamp.method.clone(),
-            opened: arrival.stamp.at,
-            ticket: self.lanes[arrival.direction].outbox.next_ticket(),
-            batch_index: arrival.batch_index,
-            standing: false,
-            ambiguous: false,
-            suspect: false,
-        }
     }
 
     /// Closes the request that this answers. Returns false if the requester has its answer already.
@@ -224,8 +218,9 @@ impl<O: Observer> Books<O> {
         {
             same_id.ambiguous = true;
         }
+        let work = self.close(direction.reverse(), &key, now);
         let ledger = &mut self.lanes[direction.reverse()].ledger;
-        let Some(work) = ledger.close(&key) else {
+        let Some(work) = work else {
             let late = ledger.recall(&key);
             if late.is_none() && direction == Direction::ToGateway {
                 self.warn_of_mismatch(id);

@@ -1,4 +1,4 @@
-//! The requests that one side has open with the other.
+//! The work that one side has open with the other.
 
 use std::collections::VecDeque;
 use std::collections::hash_map::Entry;
@@ -6,9 +6,11 @@ use std::time::Instant;
 
 use foldhash::HashMap;
 
-use super::outbox::Ticket;
+use super::liveness::Timing;
+use super::outbox::{NO_TICKET, Ticket};
 use super::report::Label;
-use crate::wire::Key;
+use crate::dialect::Class;
+use crate::wire::{Key, Value, printable};
 
 /// The most requests open at once in one direction. Further ones are refused as `overloaded`.
 pub const MAX_OPEN: usize = 200_000;
@@ -19,19 +21,46 @@ const KEEP_CAPACITY: usize = 1024;
 
 #[derive(Clone, Debug)]
 pub struct Work {
-    /// The id as the JSON text it came as.
+    /// The id as the JSON text it came as. A turn may have none.
     pub id: Label,
     pub method: Label,
     pub opened: Instant,
     /// The outbox entry that carries it, and its place there if that is a batch.
     pub ticket: Ticket,
     pub batch_index: Option<u32>,
-    /// Nobody waits for its answer.
-    pub standing: bool,
+    pub class: Class,
+    pub timing: Timing,
     /// An answer with the same id went the other way, so a logged copy of one proves nothing.
     pub ambiguous: bool,
     /// The child has written what looks like a broken answer to it.
     pub suspect: bool,
+}
+
+impl Work {
+    #[inline]
+    pub fn new(id: Label, method: Label, ticket: Ticket, opened: Instant) -> Self {
+        Self {
+            id,
+            method,
+            opened,
+            ticket,
+            batch_index: None,
+            class: Class::Request,
+            timing: Timing::default(),
+            ambiguous: false,
+            suspect: false,
+        }
+    }
+
+    /// What to call it in a message.
+    pub fn title(&self) -> String {
+        if self.method.is_empty() { "the request".into() } else { printable(&self.method) }
+    }
+
+    /// The bytes that a peer chose.
+    fn weight(&self) -> usize {
+        self.id.len() + self.timing.topic.as_ref().map_or(0, |topic| topic.name.len())
+    }
 }
 
 /// What to do with an answer to a request that is no longer open.
@@ -79,8 +108,8 @@ impl Ledger {
     #[inline]
     pub fn open(&mut self, key: Key, work: Work) {
         self.count += 1;
-        self.standing += usize::from(work.standing);
-        self.id_bytes += work.id.len();
+        self.standing += usize::from(work.class == Class::Standing);
+        self.id_bytes += work.weight();
         match self.open.entry(key) {
             Entry::Occupied(slot) => slot.into_mut().more.get_or_insert_default().push_back(work),
             Entry::Vacant(slot) => drop(slot.insert(Slot { first: work, more: None })),
@@ -89,6 +118,16 @@ impl Ledger {
 
     pub fn get_mut(&mut self, key: &Key) -> Option<&mut Work> {
         self.open.get_mut(key).map(|slot| &mut slot.first)
+    }
+
+    /// Notes that the child has taken up this turn, perhaps under an id.
+    pub fn confirm(&mut self, key: &Key, id: Option<Value<'_>>) {
+        let Some(Slot { first: turn, .. }) = self.open.get_mut(key) else { return };
+        turn.ticket = NO_TICKET;
+        if let Some(id) = id {
+            self.id_bytes = self.id_bytes - turn.id.len() + id.0.len();
+            turn.id = Label::from_slice(id.0);
+        }
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Work> {
@@ -106,15 +145,16 @@ impl Ledger {
             self.open.insert(key.clone(), Slot { first: next, more: Some(more) });
         }
         self.count -= 1;
-        self.standing -= usize::from(first.standing);
-        self.id_bytes -= first.id.len();
+        self.standing -= usize::from(first.class == Class::Standing);
+        self.id_bytes -= first.weight();
         if self.count == 0 && self.open.capacity() > KEEP_CAPACITY {
             self.open = HashMap::default();
         }
         Some(first)
     }
 
-    /// Closes the requests that `picked` chooses, and returns them in the order they were sent.
+    /// Closes the work that `picked` chooses, and returns it in the order it was sent. Turns come last,
+    /// since a client stops listening at the end of one.
     pub fn close_where(&mut self, mut picked: impl FnMut(&Work) -> bool) -> Vec<Work> {
         let mut closed = Vec::new();
         (self.count, self.standing, self.id_bytes) = (0, 0, 0);
@@ -123,7 +163,7 @@ impl Ledger {
                 if picked(&work) { closed.push(work) } else { self.open(key.clone(), work) }
             }
         }
-        closed.sort_unstable_by_key(|work| (work.ticket, work.batch_index));
+        closed.sort_unstable_by_key(|work| (work.class == Class::Turn, work.ticket, work.batch_index));
         closed
     }
 

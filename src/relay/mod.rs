@@ -9,6 +9,7 @@ mod ending;
 mod intake;
 mod lane;
 mod ledger;
+mod liveness;
 mod mask;
 mod outbox;
 mod oversize;
@@ -19,6 +20,7 @@ mod stray;
 mod tail;
 #[cfg(test)]
 mod tests;
+mod work;
 
 use std::collections::VecDeque;
 use std::io::{self, IoSlice};
@@ -28,14 +30,19 @@ pub use self::ending::Death;
 use self::ending::Ending;
 pub use self::lane::Both;
 use self::lane::{Inlet, Lane, Mode, Outlet};
+use self::liveness::Liveness;
 pub use self::mask::secrets_among;
-pub use self::report::{Dropped, ExitCause, Obituary, Observer, Snapshot, Stamp, State};
-pub use self::settings::{DialectChoice, Settings};
+pub use self::report::{
+    Diagnosis, Dropped, ExitCause, Obituary, Observer, Snapshot, Stall, StallCause, Stamp, State, WorkReport,
+};
+pub use self::settings::{DialectChoice, OnStall, Settings, Timeouts};
 use self::stray::Stray;
 use self::tail::Tail;
+pub use self::work::TURN;
 use crate::dialect::{self, Dialect, Profile};
 pub use crate::dialect::{Direction, Exit, Kind, Reason};
-use crate::wire::Deframer;
+use crate::sys::Usage;
+use crate::wire::{Deframer, Key};
 
 /// What the driver has to do.
 #[derive(Clone, Debug)]
@@ -49,13 +56,16 @@ pub enum Action {
     /// SIGKILL the child's tree.
     Kill,
     /// All is done.
-    Leave(Obituary),
+    Leave(Box<Obituary>),
 }
 
 /// Facts that cost a system call, and so are asked for only when a decision needs them.
 pub trait Probe {
     /// How many of the last bytes written to the child are certain never to be read.
     fn never_read(&mut self) -> u64;
+    /// How many of them it has not read yet.
+    fn unread(&mut self) -> u64;
+    fn usage(&mut self) -> Usage;
 }
 
 /// Warnings that are given once.
@@ -72,6 +82,8 @@ pub struct Relay<O> {
     books: Books<O>,
     ending: Ending,
     started: Instant,
+    /// Under `auto`, the child's first line is yet to be seen, and may settle the dialect.
+    awaits_first_line: bool,
     actions: VecDeque<Action>,
     /// The earliest step that the last review found not yet due.
     deadline: Option<Instant>,
@@ -85,6 +97,11 @@ struct Books<O> {
     profile: Option<&'static Profile>,
     dialect: Box<dyn Dialect>,
     lanes: Both<Lane>,
+    liveness: Liveness,
+    /// The topics of failed turns.
+    silenced: foldhash::HashSet<Key>,
+    plain_turn_opened: bool,
+    gateway_ended: bool,
     stray: Stray,
     tail: Tail,
     stamps: u64,
@@ -109,11 +126,17 @@ impl<O: Observer> Relay<O> {
                 settings.limit(direction).0,
                 &spoken.fields,
             )?;
-            io::Result::Ok(Inlet::new(deframer, mode))
+            let may_be_prompt = direction == Direction::ToChild && spoken.takes_plain_prompt();
+            io::Result::Ok(Inlet::new(deframer, if may_be_prompt { Mode::Undecided } else { mode }))
         };
         Ok(Self {
             inlets: Both([inlet(Direction::ToChild)?, inlet(Direction::ToGateway)?]),
+            awaits_first_line: mode == Mode::Undecided,
             books: Books {
+                liveness: Liveness::new(settings.timeouts, now),
+                silenced: Default::default(),
+                plain_turn_opened: false,
+                gateway_ended: false,
                 settings,
                 observer,
                 profile,
@@ -164,7 +187,10 @@ impl<O: Observer> Relay<O> {
         inlet.deframer.filled(count);
         inlet.last_read = Some(now);
         inlet.allowance = inlet.allowance.saturating_sub(count);
-        self.books.stray.flowing &= direction == Direction::ToChild;
+        if direction == Direction::ToGateway {
+            self.books.stray.flowing = false;
+            self.heard_from_child(now);
+        }
         self.digest(direction, now);
     }
 
@@ -177,10 +203,18 @@ impl<O: Observer> Relay<O> {
         self.inlets[direction].ended = Some(now);
         self.inlets[direction].deframer.finish();
         self.digest(direction, now);
+        if direction == Direction::ToChild {
+            self.books.gateway_ended = true;
+            self.books.abandon(Direction::ToGateway, now);
+            if self.books.profile.is_none() && !self.books.settings.translates() {
+                self.books.open_plain_turn(now);
+            }
+        }
     }
 
-    pub fn child_stderr(&mut self, text: &[u8]) {
+    pub fn child_stderr(&mut self, text: &[u8], now: Instant) {
         self.books.tail.push(text);
+        self.heard_from_child(now);
     }
 
     /// Fills `slices` with what there is to write, and returns how many it used.
@@ -198,7 +232,7 @@ impl<O: Observer> Relay<O> {
         lane.outbox.advance(count, remember, |mut stamp| {
             *stamps += 1;
             (stamp.seq, stamp.queued) = (*stamps, now - stamp.at);
-            observer.stamp(&stamp);
+            observer.stamp(stamp);
         });
         if direction == Direction::ToGateway {
             self.ending.last_write = Some(now);
@@ -214,41 +248,27 @@ impl<O: Observer> Relay<O> {
     /// several deadlines are about silence.
     pub fn review(&mut self, probe: &mut dyn Probe, now: Instant) -> Option<Instant> {
         self.deadline = None;
-        for direction in Direction::BOTH {
+        // The driver has just written all that the gateway would take.
+        self.books.liveness.set_blocked(!self.books.lanes[Direction::ToGateway].outbox.is_empty(), now);
+        for direction in Direction::ALL {
             self.review_input(direction, now);
         }
         self.books.fail_suspects(now);
+        let liveness = self.review_liveness(probe, now);
         self.review_ending(probe, now);
-        for direction in Direction::BOTH {
+        for direction in Direction::ALL {
             self.books.phrase_answers(direction, now);
         }
-        for direction in Direction::BOTH {
+        for direction in Direction::ALL {
             let paused = self.inlets[direction].ended.is_none() && !self.wants_input(direction);
             self.inlets[direction].set_paused(paused, now);
         }
-        let held = Direction::BOTH.map(|direction| self.input_deadline(direction));
-        [self.deadline, self.books.stray.deadline(), held[0], held[1]].into_iter().flatten().min()
+        let held = Direction::ALL.map(|direction| self.input_deadline(direction));
+        [self.deadline, liveness, self.books.stray.deadline(), held[0], held[1]].into_iter().flatten().min()
     }
 
     pub fn next_action(&mut self) -> Option<Action> {
         self.actions.pop_front()
-    }
-
-    pub fn snapshot(&self, now: Instant) -> Snapshot {
-        let ledger = &self.books.lanes[Direction::ToChild].ledger;
-        let state = match &self.inlets[Direction::ToGateway] {
-            _ if self.ending.has_exited() => State::Exited,
-            output if output.is_paused() => State::Blocked,
-            output if output.last_read.is_none() => State::Starting,
-            _ if ledger.awaited() > 0 => State::Working,
-            _ => State::Idle,
-        };
-        Snapshot {
-            state,
-            requests_in_flight: ledger.len(),
-            queue_bytes: Direction::BOTH.map(|direction| self.books.lanes[direction].outbox.bytes()),
-            backpressure: Direction::BOTH.map(|direction| self.inlets[direction].time_paused(now)),
-        }
     }
 
     /// Whether the child has no purpose but to serve this gateway.
@@ -259,6 +279,18 @@ impl<O: Observer> Relay<O> {
     /// Whether pipeward set out to stop the child, as opposed to its ending by itself.
     pub fn stopped_child(&self) -> bool {
         self.ending.is_stopping()
+    }
+
+    fn is_raw(&self) -> bool {
+        self.books.profile.is_none() && self.inlets[Direction::ToChild].mode == Mode::Raw
+    }
+
+    #[inline]
+    fn heard_from_child(&mut self, now: Instant) {
+        self.books.liveness.heard(now);
+        if self.books.profile.is_none() {
+            self.books.raw_output(now);
+        }
     }
 
     fn review_input(&mut self, direction: Direction, now: Instant) {
@@ -295,17 +327,12 @@ impl<O: Observer> Relay<O> {
 }
 
 impl<O: Observer> Books<O> {
-    fn speak(&mut self, profile: Option<&'static Profile>) {
-        self.profile = profile;
-        self.dialect = (profile.unwrap_or(dialect::PLAINEST).start)();
-    }
-
     fn drop_message(&mut self, stamp: Stamp, why: Dropped, now: Instant) {
         if why == Dropped::NoReader && stamp.direction == Direction::ToChild {
             self.observer.epipe();
         }
         self.stamps += 1;
-        self.observer.stamp(&Stamp { seq: self.stamps, queued: now - stamp.at, dropped: Some(why), ..stamp });
+        self.observer.stamp(Stamp { seq: self.stamps, queued: now - stamp.at, dropped: Some(why), ..stamp });
     }
 
     fn first_time(&mut self, warning: Warning) -> bool {

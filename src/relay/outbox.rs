@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::io::IoSlice;
+use std::ops::Range;
 
 use bytes::Bytes;
 
@@ -10,6 +11,9 @@ use super::report::Stamp;
 
 /// Numbers the entries of an outbox in order.
 pub type Ticket = u64;
+
+/// For work that the child is known to have, whatever it has read.
+pub const NO_TICKET: Ticket = 0;
 
 /// How far back the start of a written request is remembered: the largest pipe an ordinary user can have.
 const REMEMBERED_BYTES: u64 = 1 << 20;
@@ -31,12 +35,12 @@ pub struct Outbox {
     stamps: VecDeque<Stamp>,
     /// The bytes and stamps added since the last entry was sealed.
     unsealed: (usize, usize),
-    next_ticket: Ticket,
+    last_ticket: Ticket,
     /// How much of the first entry is written.
     front_written: usize,
     written: u64,
-    /// Where in the stream the latest entries began, once their first byte was written.
-    begun: VecDeque<(Ticket, u64)>,
+    /// Where in the stream the latest entries lie, once their first byte was written.
+    begun: VecDeque<(Ticket, Range<u64>)>,
     /// The last byte added was not a newline.
     mid_line: bool,
 }
@@ -61,12 +65,12 @@ impl Outbox {
 
     /// The ticket of the entry being put together.
     pub fn next_ticket(&self) -> Ticket {
-        self.next_ticket
+        self.last_ticket + 1
     }
 
     /// The first ticket that is not yet written in full.
     pub fn front_ticket(&self) -> Ticket {
-        self.entries.front().map_or(self.next_ticket, |entry| entry.ticket)
+        self.entries.front().map_or(self.next_ticket(), |entry| entry.ticket)
     }
 
     #[inline]
@@ -91,8 +95,8 @@ impl Outbox {
     pub fn seal(&mut self) {
         let (len, stamps) = std::mem::take(&mut self.unsealed);
         if len > 0 {
-            self.entries.push_back(Entry { ticket: self.next_ticket, len, stamps });
-            self.next_ticket += 1;
+            self.last_ticket += 1;
+            self.entries.push_back(Entry { ticket: self.last_ticket, len, stamps });
         }
     }
 
@@ -105,7 +109,7 @@ impl Outbox {
         self.chain.advance(count);
         while let Some(entry) = self.entries.front().filter(|_| count > 0) {
             if remember && self.front_written == 0 {
-                self.begun.push_back((entry.ticket, self.written));
+                self.begun.push_back((entry.ticket, self.written..self.written + entry.len as u64));
             }
             let step = count.min(entry.len - self.front_written);
             count -= step;
@@ -117,7 +121,7 @@ impl Outbox {
                 self.front_written = 0;
             }
         }
-        while self.begun.front().is_some_and(|&(_, start)| start + REMEMBERED_BYTES < self.written) {
+        while self.begun.front().is_some_and(|(_, span)| span.end + REMEMBERED_BYTES < self.written) {
             self.begun.pop_front();
         }
         if self.entries.is_empty() && self.entries.capacity().max(self.stamps.capacity()) > KEEP_ENTRIES {
@@ -137,8 +141,17 @@ impl Outbox {
 
     /// Whether all that was written of the entry lies within the last `count` bytes.
     pub fn lies_in_last(&self, ticket: Ticket, count: u64) -> bool {
-        let found = self.begun.binary_search_by_key(&ticket, |&(ticket, _)| ticket);
-        found.is_ok_and(|index| self.written - self.begun[index].1 <= count)
+        self.span(ticket).is_some_and(|span| self.written - span.start <= count)
+    }
+
+    /// Whether some of the entry is not yet written, or lies within the last `count` bytes.
+    pub fn has_unread(&self, ticket: Ticket, count: u64) -> bool {
+        ticket >= self.front_ticket() || self.span(ticket).is_some_and(|span| span.end + count > self.written)
+    }
+
+    fn span(&self, ticket: Ticket) -> Option<&Range<u64>> {
+        let index = self.begun.binary_search_by_key(&ticket, |&(ticket, _)| ticket).ok()?;
+        Some(&self.begun[index].1)
     }
 
     /// Removes the unwritten entries that `unwanted` picks, given each ticket and how many messages it has.

@@ -6,7 +6,6 @@ use std::time::{Duration, Instant};
 use bytesize::ByteSize;
 
 use super::answers::Cause;
-use super::intake::Arrival;
 use super::lane::Inlet;
 use super::report::{Dropped, Observer, Stamp};
 use super::{Books, Direction};
@@ -98,7 +97,8 @@ impl<O: Observer> Books<O> {
         self.phrase_answers(direction, now);
     }
 
-    /// Drops a message or batch. A request in it fails to its sender, and an answer to its requester.
+    /// Drops a message or batch. A request or prompt in it fails to its sender, an answer to its
+    /// requester, and the end of a turn becomes a failed end.
     pub(super) fn refuse_all(
         &mut self,
         direction: Direction,
@@ -112,18 +112,22 @@ impl<O: Observer> Books<O> {
             self.drop_message(Stamp::new(direction, &Heading::OTHER, size, now), why, now);
         }
         for (index, envelope) in (0..).zip(envelopes.iter()) {
-            let heading = self.dialect.heading(&envelope);
             let batch_index = envelopes.is_batch().then_some(index);
             let size = batch_index.map_or(size, |_| envelope.span().len() as u64);
-            let stamp = Stamp::new(direction, &heading, size, now);
-            if heading.kind == Kind::Request {
-                self.refuse(Arrival { direction, heading, batch_index, stamp }, cause, now);
+            let mut arrival = self.arrival(direction, &envelope, batch_index, size, now);
+            if let Some(work) = self.work_begun_by(&arrival, now) {
+                self.refuse(arrival, work, cause, now);
                 continue;
             }
-            self.drop_message(stamp, why, now);
-            let answered = heading.id.filter(|_| heading.kind.is_answer());
+            // The child did what the message says, even if the gateway never hears of it.
+            let tells_of_work = direction == Direction::ToGateway
+                && !arrival.heading.kind.is_answer()
+                && !self.is_silenced(&arrival);
+            let ended_turn = tells_of_work.then(|| self.apply(&mut arrival, now)).flatten();
+            self.drop_message(Stamp { latency: None, ..arrival.stamp }, why, now);
+            let answered = arrival.heading.id.filter(|_| arrival.heading.kind.is_answer());
             if let Some(work) =
-                answered.and_then(|id| self.lanes[direction.reverse()].ledger.close(&Key::of(id)))
+                ended_turn.or_else(|| self.close(direction.reverse(), &Key::of(answered?), now))
             {
                 self.fail(direction.reverse(), work, cause, true);
             }

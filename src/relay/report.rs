@@ -4,7 +4,8 @@ use std::time::{Duration, Instant};
 
 use smallvec::SmallVec;
 
-use crate::dialect::{Direction, Exit, Heading, Kind, Reason};
+use super::settings::OnStall;
+use crate::dialect::{Direction, Exit, Heading, Kind, Reason, named_enum};
 
 /// A method name or an id, short enough as a rule to need no allocation.
 pub type Label = SmallVec<[u8; 24]>;
@@ -36,13 +37,17 @@ pub struct Stamp {
 impl Stamp {
     #[inline]
     pub(super) fn new(direction: Direction, heading: &Heading<'_>, bytes: u64, at: Instant) -> Self {
-        let method = heading.method.and_then(|method| method.text());
+        let mut method = label(heading.method.and_then(|method| method.text()).as_deref());
+        if let Some(subtype) = heading.subtype.and_then(|subtype| subtype.text()) {
+            method.push(b'/');
+            method.extend(label(Some(&subtype)));
+        }
         Self {
             seq: 0,
             at,
             direction,
             kind: heading.kind,
-            method: label(method.as_deref()),
+            method,
             id: label(heading.id.map(|id| id.0)),
             bytes,
             progress: false,
@@ -54,59 +59,32 @@ impl Stamp {
 }
 
 #[inline]
-fn label(text: Option<&[u8]>) -> Label {
+pub(super) fn label(text: Option<&[u8]>) -> Label {
     Label::from_slice(text.filter(|text| text.len() <= MAX_LABEL).unwrap_or_default())
 }
 
-/// Why a message was not passed on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Dropped {
-    TooLarge,
-    /// Its request had been answered already.
-    Late,
-    /// Its receiver had stopped reading.
-    NoReader,
-    /// It was a request that pipeward answered itself.
-    Refused,
-}
-
-impl Dropped {
-    pub const ALL: [Self; 4] = [Self::TooLarge, Self::Late, Self::NoReader, Self::Refused];
-
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::TooLarge => "too_large",
-            Self::Late => "late",
-            Self::NoReader => "no_reader",
-            Self::Refused => "refused",
-        }
+named_enum! {
+    /// Why a message was not passed on.
+    pub enum Dropped {
+        TooLarge = "too_large",
+        /// Its request had been answered already.
+        Late = "late",
+        /// Its receiver had stopped reading.
+        NoReader = "no_reader",
+        /// It was a request that pipeward answered itself.
+        Refused = "refused",
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum ExitCause {
-    Clean,
-    Error,
-    Signal,
-    Oom,
-    /// pipeward stopped it.
-    Stopped,
-    SpawnFailed,
-}
-
-impl ExitCause {
-    pub const ALL: [Self; 6] =
-        [Self::Clean, Self::Error, Self::Signal, Self::Oom, Self::Stopped, Self::SpawnFailed];
-
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Clean => "clean",
-            Self::Error => "error",
-            Self::Signal => "signal",
-            Self::Oom => "oom",
-            Self::Stopped => "stopped",
-            Self::SpawnFailed => "spawn_failed",
-        }
+named_enum! {
+    pub enum ExitCause {
+        Clean = "clean",
+        Error = "error",
+        Signal = "signal",
+        Oom = "oom",
+        /// pipeward stopped it.
+        Stopped = "stopped",
+        SpawnFailed = "spawn_failed",
     }
 }
 
@@ -118,31 +96,62 @@ pub struct Obituary {
     /// One sentence, as in the failure answers.
     pub message: String,
     pub uptime: Duration,
-    /// The requests that pipeward had to answer for it.
+    /// The requests and turns that pipeward had to answer for it.
     pub failed: u64,
     pub abnormal: bool,
+    pub diagnosis: Diagnosis,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum State {
-    Starting,
-    Idle,
-    Working,
-    Blocked,
-    Exited,
+/// What was open when something went wrong.
+#[derive(Clone, Debug)]
+pub struct Diagnosis {
+    pub open: usize,
+    /// The piece that had gone longest without progress.
+    pub work: Option<WorkReport>,
+    /// The masked tail. It is the child's own text, so it is shown only where the user asked for it.
+    pub stderr: String,
 }
 
-impl State {
-    pub const ALL: [Self; 5] = [Self::Starting, Self::Idle, Self::Working, Self::Blocked, Self::Exited];
+#[derive(Clone, Debug)]
+pub struct WorkReport {
+    pub method: Label,
+    pub id: Label,
+    pub open_for: Duration,
+    /// On its own clock, which leaves out pauses.
+    pub progress_age: Duration,
+    /// When it last got further, and the method of the message that showed it.
+    pub last_progress: Option<(Instant, Label)>,
+    pub stall: Option<StallCause>,
+}
 
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Starting => "starting",
-            Self::Idle => "idle",
-            Self::Working => "working",
-            Self::Blocked => "blocked",
-            Self::Exited => "exited",
-        }
+#[derive(Clone, Debug)]
+pub struct Stall {
+    pub cause: StallCause,
+    pub action: OnStall,
+    pub message: String,
+    pub diagnosis: Diagnosis,
+}
+
+named_enum! {
+    pub enum StallCause {
+        Silent = "silent",
+        HeartbeatOnly = "heartbeat_only",
+        NotReading = "not_reading",
+        Stopped = "stopped",
+        Spinning = "spinning",
+    }
+}
+
+named_enum! {
+    pub enum State {
+        Starting = "starting",
+        Idle = "idle",
+        Working = "working",
+        Busy = "busy",
+        Waiting = "waiting",
+        Blocked = "blocked",
+        Stalled = "stalled",
+        Exited = "exited",
     }
 }
 
@@ -150,7 +159,20 @@ impl State {
 #[derive(Clone, Debug)]
 pub struct Snapshot {
     pub state: State,
-    pub requests_in_flight: usize,
+    /// The cause, while the state is `stalled`.
+    pub stall: Option<StallCause>,
+    /// Neither stalled nor ended abnormally.
+    pub healthy: bool,
+    /// The child has spoken, and a new request can expect an answer from it.
+    pub ready: bool,
+    pub dialect: Option<&'static str>,
+    pub uptime: Duration,
+    /// All work that somebody waits for.
+    pub open: usize,
+    /// Requests and turns.
+    pub in_flight: usize,
+    pub progress_age: Duration,
+    pub work: Option<WorkReport>,
     pub queue_bytes: [usize; 2],
     pub backpressure: [Duration; 2],
 }
@@ -158,12 +180,16 @@ pub struct Snapshot {
 /// Watches one relay. No method may block.
 pub trait Observer {
     /// A message was written or dropped.
-    fn stamp(&mut self, stamp: &Stamp);
+    fn stamp(&mut self, stamp: Stamp);
     fn written(&mut self, direction: Direction, bytes: usize);
     fn failure(&mut self, reason: Reason);
     /// Something from the gateway could not be written because the child's stdin had no reader.
     fn epipe(&mut self);
     /// Text from the child's stdout that belongs on stderr, and how many lines begin in it.
     fn diverted(&mut self, text: &[u8], lines: u64);
+    /// Some work is stalled, and none was before.
+    fn stalled(&mut self, stall: &Stall);
+    /// No work is stalled any more.
+    fn recovered(&mut self, stalled_for: Duration);
     fn exited(&mut self, obituary: &Obituary);
 }

@@ -13,6 +13,22 @@ pub enum DialectChoice {
     Fixed(&'static Profile),
 }
 
+/// `None` is off.
+#[derive(Clone, Copy, Debug)]
+pub struct Timeouts {
+    pub stall: Option<Duration>,
+    pub busy: Option<Duration>,
+    pub request: Option<Duration>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, serde::Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum OnStall {
+    Report,
+    Fail,
+    Kill,
+}
+
 #[derive(Clone, Debug)]
 pub struct Settings {
     /// Stands in front of every failure message.
@@ -23,6 +39,8 @@ pub struct Settings {
     pub max_to_child: u64,
     pub max_to_gateway: u64,
     pub max_queue: usize,
+    pub timeouts: Timeouts,
+    pub on_stall: OnStall,
     pub drain_timeout: Option<Duration>,
     pub grace: Duration,
     pub exit_with_parent: bool,

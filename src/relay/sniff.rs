@@ -18,14 +18,23 @@ const INPUT_WAIT: Duration = Duration::from_secs(1);
 impl<O: Observer> Relay<O> {
     /// Deals with all that has been read in `direction`.
     pub(super) fn digest(&mut self, direction: Direction, now: Instant) {
+        if direction == Direction::ToGateway && self.awaits_first_line {
+            self.sniff_child(now);
+        }
         let inlet = &mut self.inlets[direction];
         match (inlet.mode, direction) {
+            (Mode::Framed, Direction::ToGateway) if self.awaits_first_line => {}
             (Mode::Framed, _) if inlet.passing_message => self.finish_passing(now),
             (Mode::Framed, _) => {
                 self.books.take_frames(direction, &mut inlet.deframer, now);
                 self.books.watch_discarding(direction, inlet, now);
             }
-            (Mode::Raw, _) => self.pass_pending(direction, u64::MAX),
+            (Mode::Raw, _) => {
+                if direction == Direction::ToChild && !inlet.deframer.pending().is_empty() {
+                    self.books.open_plain_turn(now);
+                }
+                self.pass_pending(direction, u64::MAX);
+            }
             (Mode::Undecided, Direction::ToChild) => self.sniff_gateway(now),
             (Mode::Undecided, Direction::ToGateway) => self.hold_output(now),
         }
@@ -64,30 +73,72 @@ impl<O: Observer> Relay<O> {
                 None if self.sniff_deadline(Direction::ToChild).is_some_and(|due| due <= now) => b"",
                 None => return self.hold_output(now),
             };
-            let profile = dialect::detect(first);
-            return self.decide(profile, now);
+            let Some(profile) = self.books.profile else {
+                let profile = dialect::detect(Direction::ToChild, first);
+                return self.decide(profile, now);
+            };
+            // The dialect is known, and the question is only whether this is a plain prompt.
+            let framed = self.books.settings.translates() || profile.is_marked_by(Direction::ToChild, first);
+            self.inlets[Direction::ToChild].mode = if framed { Mode::Framed } else { Mode::Raw };
+            return self.digest(Direction::ToChild, now);
         }
+    }
+
+    /// Lets the child's first line settle the dialect, or correct it.
+    fn sniff_child(&mut self, now: Instant) {
+        let inlet = &mut self.inlets[Direction::ToGateway];
+        let pending = inlet.deframer.pending();
+        let announced = match inlet.deframer.peek() {
+            None if pending.end - pending.start < MAX_HELD.min(self.books.settings.max_to_gateway) => return,
+            Some(Frame::Message(message)) if !message.glued => {
+                dialect::detect(Direction::ToGateway, inlet.deframer.bytes(message.value))
+            }
+            Some(Frame::Oversize(_)) => dialect::detect(Direction::ToGateway, inlet.deframer.bytes(pending)),
+            _ => None,
+        };
+        self.awaits_first_line = false;
+        let Some(profile) =
+            announced.filter(|&profile| !self.books.profile.is_some_and(|own| std::ptr::eq(own, profile)))
+        else {
+            return;
+        };
+        if self.books.profile.is_some() {
+            // What looked like the first message of another dialect was a prompt.
+            self.books.abandon(Direction::ToChild, now);
+            self.inlets[Direction::ToChild].mode = Mode::Raw;
+        }
+        self.speak(Some(profile));
+        self.inlets[Direction::ToGateway].mode = Mode::Framed;
+        self.digest(Direction::ToChild, now);
+    }
+
+    fn speak(&mut self, profile: Option<&'static Profile>) {
+        tracing::info!("the dialect is {}", profile.map_or("raw", |profile| profile.name));
+        let spoken = profile.unwrap_or(dialect::PLAINEST);
+        (self.books.profile, self.books.dialect) = (profile, (spoken.start)());
+        self.inlets.0.iter_mut().for_each(|inlet| inlet.deframer.watch(&spoken.fields));
     }
 
     /// Settles the dialect. `None` is `raw`.
     fn decide(&mut self, profile: Option<&'static Profile>, now: Instant) {
         let profile = profile.or(self.books.settings.translates().then_some(dialect::PLAINEST));
-        tracing::info!("the dialect is {}", profile.map_or("raw", |profile| profile.name));
-        self.books.speak(profile);
-        for inlet in &mut self.inlets.0 {
-            inlet.mode = if profile.is_some() { Mode::Framed } else { Mode::Raw };
-            inlet.deframer.watch(&profile.unwrap_or(dialect::PLAINEST).fields);
+        self.speak(profile);
+        self.inlets[Direction::ToChild].mode = if profile.is_some() { Mode::Framed } else { Mode::Raw };
+        if profile.is_some() {
+            self.inlets[Direction::ToGateway].mode = Mode::Framed;
         }
-        for direction in Direction::BOTH {
+        for direction in Direction::ALL {
             self.digest(direction, now);
         }
     }
 
     fn hold_output(&mut self, now: Instant) {
-        let no_decision_will_come = self.inlets[Direction::ToChild].ended.is_some();
+        let is_raw = self.is_raw();
+        let no_decision_will_come =
+            !self.awaits_first_line && (is_raw || self.inlets[Direction::ToChild].ended.is_some());
         let inlet = &mut self.inlets[Direction::ToGateway];
         let span = inlet.deframer.pending();
-        if span.is_empty() {
+        if span.is_empty() || inlet.mode != Mode::Undecided {
             return;
         }
         let due = *inlet.held_since.get_or_insert(now) + OUTPUT_WAIT <= now;
@@ -103,7 +154,10 @@ impl<O: Observer> Relay<O> {
         if line_start.is_some() || !self.books.lanes[Direction::ToGateway].outbox.mid_line() {
             inlet.passing_message = held[line_start.unwrap_or(0)..].starts_with(b"{");
         }
-        inlet.held_since = None;
+        (inlet.held_since, self.awaits_first_line) = (None, false);
+        if is_raw {
+            inlet.mode = Mode::Raw;
+        }
         self.pass_pending(Direction::ToGateway, u64::MAX);
     }
 

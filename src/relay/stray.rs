@@ -113,7 +113,7 @@ impl<O: Observer> Books<O> {
         while let Some((_, key, ticket)) = self.stray.suspects.pop_front_if(|(due, ..)| *due <= now) {
             let ledger = &mut self.lanes[Direction::ToChild].ledger;
             if ledger.get_mut(&key).is_some_and(|work| work.ticket == ticket)
-                && let Some(work) = ledger.close(&key)
+                && let Some(work) = self.close(Direction::ToChild, &key, now)
             {
                 let cause = self.cause(Reason::Malformed, "the child's answer is not valid JSON, so it went to stderr. It may be cut short, or have other output in the middle of it");
                 tracing::warn!(

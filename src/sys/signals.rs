@@ -36,7 +36,7 @@ static BEFORE_MAIN: extern "C" fn() = {
 };
 
 /// What this process changes about the signals that it inherited.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct SignalState {
     /// Bit N-1 stands for signal N.
     blocked: u64,

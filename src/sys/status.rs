@@ -1,4 +1,4 @@
-//! How a process ended.
+//! How a process is doing, and how it ended.
 
 use std::borrow::Cow;
 use std::mem::MaybeUninit;
@@ -10,6 +10,26 @@ use serde::{Deserialize, Serialize};
 pub enum Status {
     Code(i32),
     Signal(i32),
+}
+
+impl Status {
+    /// As a shell reports it.
+    pub fn as_code(self) -> i32 {
+        match self {
+            Self::Code(code) => code,
+            Self::Signal(signal) => 128 + signal,
+        }
+    }
+}
+
+/// What a tree of processes uses.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Usage {
+    pub cpu: std::time::Duration,
+    /// Resident bytes. Shared pages count for each process that has them.
+    pub memory: u64,
+    /// One of the processes is stopped, by a signal or a debugger.
+    pub stopped: bool,
 }
 
 /// A child that has ended, with its pid. It stays a zombie, and keeps its pid, until [`reap`].

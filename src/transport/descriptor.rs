@@ -158,6 +158,16 @@ impl Sink for Writer {
         }
     }
 
+    fn unread(&self) -> u64 {
+        let pipe = self
+            .open
+            .as_ref()
+            .map(|open| &*open.fd)
+            .or(self.peephole.as_ref())
+            .filter(|_| self.kind == Kind::Pipe);
+        pipe.and_then(|pipe| rustix::io::ioctl_fionread(pipe).ok()).unwrap_or(0)
+    }
+
     fn never_read(&mut self) -> u64 {
         match (&self.open, self.peephole.take()) {
             (Some(open), _) if self.kind == Kind::Pipe => left_unread(&open.fd),

@@ -39,6 +39,11 @@ pub trait Sink {
         Poll::Ready(Ok(()))
     }
 
+    /// How many of the last bytes written have not been read yet, if that can be known.
+    fn unread(&self) -> u64 {
+        0
+    }
+
     /// How many of the last bytes written are certain never to be read.
     fn never_read(&mut self) -> u64 {
         0

@@ -188,6 +188,12 @@ impl<'a> Envelope<'a> {
         self.get(field)?.text()
     }
 
+    /// Each value of a member that lies in an array.
+    pub fn all(&self, field: Field) -> impl Iterator<Item = Value<'a>> {
+        let this = *self;
+        self.values.iter().filter(move |kept| kept.field == field).filter_map(move |kept| this.value(kept))
+    }
+
     pub fn too_long(&self, field: Field) -> bool {
         self.last(field).is_some_and(|kept| kept.too_long)
     }
@@ -221,6 +227,10 @@ impl<'a> Envelope<'a> {
 pub struct Value<'a>(pub &'a [u8]);
 
 impl<'a> Value<'a> {
+    pub const NULL: Self = Self(b"null");
+    pub const TRUE: Self = Self(b"true");
+    pub const FALSE: Self = Self(b"false");
+
     /// The string's content with its escapes resolved. A lone surrogate becomes WTF-8.
     #[inline]
     pub fn text(self) -> Option<Cow<'a, [u8]>> {

@@ -1,5 +1,7 @@
 //! Equality of ids.
 
+use std::hash::BuildHasher;
+
 use smallvec::SmallVec;
 
 use super::Value;
@@ -33,6 +35,18 @@ impl Key {
             }
             _ => Self(SmallVec::from_slice(raw)),
         }
+    }
+
+    /// A key that no id has, and that is equal only for equal keys.
+    #[must_use]
+    pub fn apart(mut self) -> Self {
+        self.0.insert(0, b'#');
+        self
+    }
+
+    /// Stands for the key where a rare mix-up is harmless.
+    pub fn digest(&self) -> u64 {
+        foldhash::quality::FixedState::default().hash_one(self)
     }
 
     /// Roughly how many bytes this key holds.

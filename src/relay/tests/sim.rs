@@ -8,18 +8,21 @@ use serde_json::{Value, json};
 
 use crate::relay::Direction::{ToChild, ToGateway};
 use crate::relay::*;
-use crate::sys::Status;
+use crate::sys::{Status, Usage};
 use crate::wire::Framing;
 
 #[derive(Default)]
 pub struct Record {
     pub stamps: Vec<Stamp>,
     pub diverted: Vec<u8>,
+    pub stalls: Vec<Stall>,
+    pub recoveries: usize,
+    pub obituary: Option<Obituary>,
 }
 
 impl Observer for Record {
-    fn stamp(&mut self, stamp: &Stamp) {
-        self.stamps.push(stamp.clone());
+    fn stamp(&mut self, stamp: Stamp) {
+        self.stamps.push(stamp);
     }
 
     fn diverted(&mut self, text: &[u8], _: u64) {
@@ -29,7 +32,18 @@ impl Observer for Record {
     fn written(&mut self, _: Direction, _: usize) {}
     fn failure(&mut self, _: Reason) {}
     fn epipe(&mut self) {}
-    fn exited(&mut self, _: &Obituary) {}
+
+    fn stalled(&mut self, stall: &Stall) {
+        self.stalls.push(stall.clone());
+    }
+
+    fn recovered(&mut self, _: Duration) {
+        self.recoveries += 1;
+    }
+
+    fn exited(&mut self, obituary: &Obituary) {
+        self.obituary = Some(obituary.clone());
+    }
 }
 
 /// What the relay can find out about the child.
@@ -38,9 +52,22 @@ pub struct Facts {
     /// Written to the child's stdin and not read.
     pub pipe: VecDeque<u8>,
     pub stdin_closed: bool,
+    /// The share of a core that it uses from now on.
+    pub cpu_percent: u32,
+    pub usage: Usage,
+    pub samples: usize,
 }
 
 impl Probe for Facts {
+    fn unread(&mut self) -> u64 {
+        self.pipe.len() as u64
+    }
+
+    fn usage(&mut self) -> Usage {
+        self.samples += 1;
+        self.usage
+    }
+
     fn never_read(&mut self) -> u64 {
         if self.stdin_closed { self.pipe.len() as u64 } else { 0 }
     }
@@ -71,6 +98,12 @@ pub fn settings() -> Settings {
         max_to_child: 1 << 20,
         max_to_gateway: 1 << 20,
         max_queue: 1 << 20,
+        timeouts: Timeouts {
+            stall: Some(Duration::from_secs(300)),
+            busy: Some(Duration::from_secs(1800)),
+            request: None,
+        },
+        on_stall: OnStall::Report,
         drain_timeout: None,
         grace: Duration::from_secs(2),
         exit_with_parent: false,
@@ -142,17 +175,38 @@ impl Sim {
         let until = self.now + Duration::from_millis(millis);
         while let Some(deadline) = self.deadline.filter(|&deadline| deadline <= until && !self.has_left()) {
             assert!(deadline > self.now, "a deadline that has passed would make the driver spin");
-            self.now = deadline;
+            self.pass_until(deadline);
             self.run();
         }
-        self.now = until;
+        self.pass_until(until);
+    }
+
+    /// Lets time pass while neither the relay nor the child runs.
+    pub fn freeze(&mut self, millis: u64) {
+        self.now += Duration::from_millis(millis);
+        self.run();
+    }
+
+    /// The state's name, with the cause of a stall.
+    pub fn state(&mut self) -> String {
+        let snapshot = self.relay.snapshot(self.now);
+        [Some(snapshot.state.as_str()), snapshot.stall.map(StallCause::as_str)]
+            .into_iter()
+            .flatten()
+            .collect::<Vec<_>>()
+            .join(" ")
+    }
+
+    fn pass_until(&mut self, then: Instant) {
+        self.child.usage.cpu += (then - self.now) * self.child.cpu_percent / 100;
+        self.now = then;
     }
 
     /// Moves bytes and reviews until nothing changes.
     pub fn run(&mut self) {
         while !self.has_left() {
             let mut moved =
-                Direction::BOTH.map(|direction| self.read(direction) | self.flush(direction)).contains(&true);
+                Direction::ALL.map(|direction| self.read(direction) | self.flush(direction)).contains(&true);
             self.deadline = self.relay.review(&mut self.child, self.now);
             while let Some(action) = self.relay.next_action() {
                 self.actions.push(((self.now - self.start).as_millis() as u64, action));

@@ -14,7 +14,7 @@ use rustix::fs::{Mode, OFlags};
 use rustix::process::{self, DumpableBehavior, Signal};
 
 pub use self::cgroup::OomCounter;
-pub use self::proc::{Process, descendants};
+pub use self::proc::{Process, descendants, usage_of};
 pub use self::signal_queue::SignalQueue;
 
 /// A mapping this large gets huge pages, which spare it 511 of every 512 page faults.

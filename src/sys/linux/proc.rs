@@ -3,12 +3,14 @@
 use std::collections::{HashMap, HashSet};
 use std::io;
 use std::os::fd::OwnedFd;
+use std::time::Duration;
 
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use rustix::process::Signal;
 
 use super::numbered_entries;
+use crate::sys::Usage;
 
 /// One process at one moment. Its numbers are those of the pid namespace that mounted /proc.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,6 +21,10 @@ pub struct Process {
     pub session: i32,
     /// All its threads have ended.
     pub dead: bool,
+    stopped: bool,
+    /// In clock ticks: its own, and that of the children it has waited for.
+    cpu: [u64; 2],
+    resident_pages: u64,
     /// Tells it from a later process with the same pid.
     started: u64,
 }
@@ -26,6 +32,19 @@ pub struct Process {
 impl Process {
     pub fn own() -> Option<Self> {
         Self::open("self").map(|(_, process)| process)
+    }
+
+    /// The child of this process that has `pid` in this process's namespace.
+    pub fn own_child(pid: i32) -> Option<Self> {
+        let own = Self::own()?;
+        if own.pid as u32 == std::process::id() {
+            return Self::open(&pid.to_string()).map(|(_, process)| process);
+        }
+        let has_pid = |child: &Self| {
+            let status = std::fs::read_to_string(format!("/proc/{}/status", child.pid)).unwrap_or_default();
+            status.lines().any(|line| line.starts_with("NSpid:") && line.ends_with(&format!("\t{pid}")))
+        };
+        descendants(own.pid).into_iter().find(|child| child.parent == own.pid && has_pid(child))
     }
 
     /// Signals this process, and never one that took over its pid.
@@ -60,6 +79,7 @@ impl Process {
         let fields: Vec<&str> = after_name.split_ascii_whitespace().collect();
         // Numbered as in proc_pid_stat(5).
         let field = |number: usize| fields.get(number - 3).copied();
+        let number = |index: usize| field(index)?.parse::<u64>().ok();
         Some(Self {
             pid,
             parent: field(4)?.parse().ok()?,
@@ -67,8 +87,22 @@ impl Process {
             session: field(6)?.parse().ok()?,
             // A process whose first thread has ended shows as a zombie while the others run.
             dead: matches!(field(3)?, "Z" | "X") && matches!(field(20)?, "0" | "1"),
-            started: field(22)?.parse().ok()?,
+            stopped: matches!(field(3)?, "T" | "t"),
+            cpu: [number(14)? + number(15)?, number(16)? + number(17)?],
+            resident_pages: number(24).unwrap_or(0),
+            started: number(22)?,
         })
+    }
+}
+
+/// What the processes of `tree` use, with the time of those that `reaper` has waited for.
+pub fn usage_of(tree: &[Process], reaper: Option<Process>) -> Usage {
+    let ticks =
+        tree.iter().flat_map(|process| process.cpu).chain(reaper.map(|reaper| reaper.cpu[1])).sum::<u64>();
+    Usage {
+        cpu: Duration::from_millis(ticks * 1000 / rustix::param::clock_ticks_per_second()),
+        memory: tree.iter().map(|process| process.resident_pages * rustix::param::page_size() as u64).sum(),
+        stopped: tree.iter().any(|process| process.stopped),
     }
 }
 
@@ -130,6 +164,7 @@ mod tests {
         let process = Process::parse(stat).unwrap();
         assert_eq!((process.pid, process.parent, process.group, process.session), (42, 7, 8, 9));
         assert_eq!((process.dead, process.started), (false, 1234));
+        assert_eq!((process.cpu, process.resident_pages), ([50, 10], 77));
     }
 
     #[test]

@@ -126,7 +126,7 @@ fn keys_may_be_escaped_or_repeated() {
 #[test]
 fn looks_into_watched_arrays() {
     let found = scan(br#"{"params":{"list":[{"id":1},[{"id":2}],{"id":3},{}]}}"#, &FIELDS);
-    assert_eq!(found.first().unwrap().get(LISTED_ID), Some(Value(b"3")));
+    assert_eq!(found.first().unwrap().all(LISTED_ID).collect::<Vec<_>>(), [Value(b"1"), Value(b"3")]);
 }
 
 #[test]

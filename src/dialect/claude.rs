@@ -1,0 +1,199 @@
+//! Claude Code's stream-json, keyed on `type`. There is one turn at a time: `user` lines that come during
+//! it fold into it, or into the next, which announces itself.
+
+use std::sync::LazyLock;
+
+use super::{
+    Dialect, Direction, Effect, Failure, Heading, Kind, Meaning, Profile, Recent, SOLE_TOPIC, Turn, rpc,
+};
+use crate::wire::{Envelope, Fields, Value, watch};
+
+watch! {
+    TYPE = ["type"];
+    SUBTYPE = ["subtype"];
+    SESSION = ["session_id"];
+    UUID = ["uuid"];
+    REQUEST_ID = ["request_id"];
+    REQUEST_TYPE = ["request", "subtype"];
+    RESPONSE_ID = ["response", "request_id"];
+    RESPONSE_TYPE = ["response", "subtype"];
+    MESSAGE = ["message"];
+    TOOL_USE = ["message", "content", "[]", "id"];
+    TOOL_RESULT = ["message", "content", "[]", "tool_use_id"];
+    PARENT_TOOL = ["parent_tool_use_id"];
+    EVENT_TYPE = ["event", "type"];
+    STATUS = ["status"];
+    TASK = ["task_id"];
+    TASK_STATUS = ["patch", "status"];
+    BACKGROUNDED = ["is_backgrounded"];
+    AMBIENT = ["ambient"];
+    TASKS = ["tasks", "[]", "task_id"];
+    TASKS_AMBIENT = ["tasks", "[]", "ambient"];
+}
+
+pub static PROFILE: Profile = Profile {
+    name: "claude",
+    fields: LazyLock::new(|| Fields::new(PATHS)),
+    opened_by: |envelope| match envelope.text(TYPE).as_deref() {
+        Some(b"user") => envelope.has(MESSAGE),
+        kind => matches!(kind, Some(b"control_request" | b"keep_alive" | b"update_environment_variables")),
+    },
+    // A SessionStart hook runs before `init`.
+    announced_by: Some(|envelope| {
+        envelope.text(TYPE).as_deref() == Some(b"system")
+            && matches!(
+                envelope.text(SUBTYPE).as_deref(),
+                Some(b"init" | b"hook_started" | b"session_state_changed")
+            )
+    }),
+    needs_envelope: false,
+    serves_gateway: false,
+    start: || Box::new(Claude::default()),
+};
+
+/// A compaction has no id of its own.
+const COMPACTION: Value<'static> = Value(b"compaction");
+
+#[derive(Default)]
+struct Claude {
+    /// As JSON text.
+    session: Option<Vec<u8>>,
+    /// A `user` line that repeats a uuid is ignored, and starts no turn.
+    prompts: Recent,
+    tasks: Recent,
+}
+
+impl Dialect for Claude {
+    fn heading<'a>(&self, envelope: &Envelope<'a>) -> Heading<'a> {
+        match envelope.text(TYPE).as_deref() {
+            None => Heading::OTHER,
+            Some(b"control_request") => {
+                Heading::new(Kind::Request, envelope.get(REQUEST_TYPE), envelope.get(REQUEST_ID))
+            }
+            Some(b"control_response") => {
+                let failed = envelope.text(RESPONSE_TYPE).as_deref() == Some(b"error");
+                Heading::new(
+                    if failed { Kind::Error } else { Kind::Response },
+                    None,
+                    envelope.get(RESPONSE_ID),
+                )
+            }
+            Some(_) => Heading {
+                subtype: envelope.get(SUBTYPE),
+                ..Heading::new(Kind::Notification, envelope.get(TYPE), None)
+            },
+        }
+    }
+
+    fn meaning<'a>(
+        &mut self,
+        direction: Direction,
+        envelope: &Envelope<'a>,
+        heading: &Heading<'a>,
+    ) -> Meaning<'a> {
+        let mut meaning = Meaning::default();
+        if heading.kind != Kind::Notification {
+            return meaning;
+        }
+        meaning.topic = Some(SOLE_TOPIC);
+        let effects = &mut meaning.effects;
+        let in_subagent = envelope.get(PARENT_TOOL).is_some_and(|parent| parent != Value::NULL);
+        match (direction, envelope.text(TYPE).as_deref().unwrap_or_default()) {
+            (_, b"control_cancel_request") => effects.extend(envelope.get(REQUEST_ID).map(Effect::Cancel)),
+            (Direction::ToChild, b"user")
+                if envelope.get(UUID).is_none_or(|uuid| uuid == Value::NULL || self.prompts.insert(uuid)) =>
+            {
+                effects.push(Effect::Turn(None))
+            }
+            (Direction::ToChild, _) => {}
+            (_, b"result") => effects.push(Effect::TurnEnded),
+            (_, b"system") => self.read_system(envelope, &mut meaning),
+            // The API sends these while it has nothing to say.
+            (_, b"stream_event") if envelope.text(EVENT_TYPE).as_deref() == Some(b"ping") => {}
+            (_, b"assistant" | b"user" | b"stream_event") if in_subagent => {
+                effects.extend([Effect::Progress, Effect::Background(!self.tasks.is_empty())])
+            }
+            (_, kind @ (b"assistant" | b"user" | b"stream_event")) => {
+                effects.extend((kind == b"assistant").then_some(Effect::Turn(None)));
+                effects.push(Effect::Progress);
+                effects.extend(envelope.all(TOOL_USE).map(|id| Effect::Tool(id, true)));
+                effects.extend(envelope.all(TOOL_RESULT).map(|id| Effect::Tool(id, false)));
+            }
+            _ => {}
+        }
+        meaning
+    }
+
+    fn fail_request(&self, id: &[u8], failure: &Failure<'_>) -> Vec<u8> {
+        let template = r#"{"type":"control_response","response":{"subtype":"error","request_id":@,"error":@},"pipeward":@}"#;
+        rpc::fill(template, &[id, &rpc::json(failure.message), &rpc::json(failure)])
+    }
+
+    fn fail_turn(&self, turn: &Turn<'_>, failure: &Failure<'_>) -> Vec<u8> {
+        let template = r#"{"type":"result","subtype":"error_during_execution","is_error":true,"duration_ms":@,"duration_api_ms":0,"num_turns":0,"session_id":@,"errors":[@],"stop_reason":null,"total_cost_usd":0,"usage":{"input_tokens":0,"output_tokens":0},"modelUsage":{},"permission_denials":[],"pipeward":@}"#;
+        let session = self.session.as_deref().unwrap_or(b"\"\"");
+        rpc::fill(
+            template,
+            &[
+                &rpc::json(&turn.lasted.as_millis()),
+                session,
+                &rpc::json(failure.message),
+                &rpc::json(failure),
+            ],
+        )
+    }
+
+    fn cancel(&self, id: &[u8], _: &[u8], _: &str) -> Option<Vec<u8>> {
+        Some(rpc::fill(r#"{"type":"control_cancel_request","request_id":@}"#, &[id]))
+    }
+}
+
+impl Claude {
+    fn read_system<'a>(&mut self, envelope: &Envelope<'a>, meaning: &mut Meaning<'a>) {
+        let effects = &mut meaning.effects;
+        match envelope.text(SUBTYPE).as_deref().unwrap_or_default() {
+            // It comes at the start of each turn, also of one that the end of a task starts.
+            b"init" => {
+                self.session = envelope
+                    .get(SESSION)
+                    .filter(|session| session.text().is_some())
+                    .map(|session| session.0.to_vec());
+                effects.extend([Effect::Turn(None), Effect::Progress]);
+            }
+            b"status" => effects
+                .push(Effect::Tool(COMPACTION, envelope.text(STATUS).as_deref() == Some(b"compacting"))),
+            b"compact_boundary" => effects.extend([Effect::Progress, Effect::Tool(COMPACTION, false)]),
+            subtype if subtype.starts_with(b"hook_") || subtype == b"thinking_tokens" => {
+                effects.push(Effect::Progress)
+            }
+            subtype if subtype.starts_with(b"task_") || subtype == b"background_tasks_changed" => {
+                self.follow_tasks(subtype, envelope);
+                effects.extend([Effect::Progress, Effect::Background(!self.tasks.is_empty())]);
+            }
+            _ => {}
+        }
+    }
+
+    /// Ambient tasks are housekeeping that nobody waits for.
+    fn follow_tasks(&mut self, subtype: &[u8], envelope: &Envelope<'_>) {
+        let over =
+            matches!(envelope.text(TASK_STATUS).as_deref(), Some(b"completed" | b"failed" | b"killed"));
+        match (subtype, envelope.get(TASK)) {
+            (b"background_tasks_changed", _) => {
+                self.tasks.clear();
+                let ambient = envelope.all(TASKS_AMBIENT).filter(|&flag| flag == Value::TRUE).count();
+                if envelope.all(TASKS).count() > ambient {
+                    envelope.all(TASKS).for_each(|task| _ = self.tasks.insert(task));
+                }
+            }
+            (b"task_started", Some(task))
+                if envelope.get(BACKGROUNDED) != Some(Value::FALSE)
+                    && envelope.get(AMBIENT) != Some(Value::TRUE) =>
+            {
+                _ = self.tasks.insert(task)
+            }
+            (_, Some(task)) if over || subtype == b"task_notification" => self.tasks.remove(task),
+            _ => {}
+        }
+    }
+}

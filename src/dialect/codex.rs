@@ -1,0 +1,137 @@
+//! Codex. Its app-server speaks JSON-RPC with no `jsonrpc` member, with a turn at a time in each thread.
+//! `codex exec --json` reads a plain prompt and prints the events of one turn, keyed on `type`.
+
+use std::sync::LazyLock;
+
+use super::{
+    Dialect, Direction, Effect, Failure, Heading, Kind, Meaning, Profile, Recent, SOLE_TOPIC, Turn, rpc,
+};
+use crate::wire::{ERROR, Envelope, Field, Fields, ID, JSONRPC, METHOD, RESULT, watch};
+
+watch! {
+    CLIENT_INFO = ["params", "clientInfo"];
+    MCP_VERSION = ["params", "protocolVersion"];
+    LSP_PROCESS = ["params", "processId"];
+    THREAD = ["params", "threadId"];
+    TURN = ["params", "turn", "id"];
+    ACCEPTED_TURN = ["result", "turn", "id"];
+    ITEM = ["params", "item", "id"];
+    ITEM_TYPE = ["params", "item", "type"];
+    REQUEST_ID = ["params", "requestId"];
+    EVENT = ["type"];
+    EVENT_ITEM = ["item", "id"];
+    EVENT_ITEM_TYPE = ["item", "type"];
+}
+
+pub static PROFILE: Profile = Profile {
+    name: "codex",
+    fields: LazyLock::new(|| Fields::new(PATHS)),
+    opened_by: |envelope| match envelope.text(METHOD).as_deref() {
+        Some(b"initialize") if envelope.has(MCP_VERSION) || envelope.has(LSP_PROCESS) => false,
+        Some(b"initialize") => envelope.has(CLIENT_INFO) || !envelope.has(JSONRPC),
+        method => matches!(method, Some(b"thread/start" | b"thread/resume" | b"turn/start")),
+    },
+    announced_by: Some(|envelope| envelope.text(EVENT).as_deref() == Some(b"thread.started")),
+    needs_envelope: false,
+    serves_gateway: false,
+    start: || Box::new(Codex::default()),
+};
+
+/// Items that are the model's own output. They stay open while its stream hangs, so they explain no silence.
+const NOT_TOOLS: [&str; 8] = [
+    "agentMessage",
+    "userMessage",
+    "reasoning",
+    "plan",
+    "enteredReviewMode",
+    "agent_message",
+    "todo_list",
+    "error",
+];
+
+#[derive(Default)]
+struct Codex {
+    /// A turn may end before the request that started it is answered.
+    ended_turns: Recent,
+}
+
+impl Dialect for Codex {
+    fn heading<'a>(&self, envelope: &Envelope<'a>) -> Heading<'a> {
+        match envelope.get(EVENT).filter(|_| !envelope.has(METHOD)) {
+            Some(event) => Heading::new(Kind::Notification, Some(event), None),
+            None => {
+                rpc::heading_if(envelope, envelope.has(ID) && (envelope.has(RESULT) || envelope.has(ERROR)))
+            }
+        }
+    }
+
+    fn meaning<'a>(
+        &mut self,
+        direction: Direction,
+        envelope: &Envelope<'a>,
+        heading: &Heading<'a>,
+    ) -> Meaning<'a> {
+        let topic = if envelope.has(EVENT) && !envelope.has(METHOD) {
+            Some(SOLE_TOPIC)
+        } else {
+            envelope.get(THREAD)
+        };
+        let mut meaning = Meaning { topic, ..Meaning::default() };
+        if direction == Direction::ToChild || heading.kind == Kind::Request {
+            return meaning;
+        }
+        let tool = |id: Field, kind: Field, open| {
+            let is_tool = envelope
+                .text(kind)
+                .is_some_and(|kind| !NOT_TOOLS.iter().any(|other| other.as_bytes() == &*kind));
+            [Effect::Progress]
+                .into_iter()
+                .chain(envelope.get(id).filter(|_| is_tool).map(|id| Effect::Tool(id, open)))
+        };
+        let effects = &mut meaning.effects;
+        match heading.method.and_then(|method| method.text()).as_deref().unwrap_or_default() {
+            b"" => {
+                let accepted = envelope.get(ACCEPTED_TURN).filter(|&turn| !self.ended_turns.contains(turn));
+                effects.extend(accepted.map(|turn| Effect::TurnAccepted("turn/start", turn)));
+            }
+            // `exec` always goes on to a turn, so a death just after `thread.started` is one mid-turn.
+            b"turn/started" | b"thread.started" | b"turn.started" => {
+                effects.extend([Effect::Turn(envelope.get(TURN)), Effect::Progress])
+            }
+            b"turn/completed" | b"turn.completed" | b"turn.failed" => {
+                envelope.get(TURN).map(|turn| self.ended_turns.insert(turn));
+                effects.push(Effect::TurnEnded);
+            }
+            b"item/started" => effects.extend(tool(ITEM, ITEM_TYPE, true)),
+            b"item/completed" => effects.extend(tool(ITEM, ITEM_TYPE, false)),
+            b"item.started" => effects.extend(tool(EVENT_ITEM, EVENT_ITEM_TYPE, true)),
+            // That is how `exec` prints a warning.
+            b"item.completed" if envelope.text(EVENT_ITEM_TYPE).as_deref() == Some(b"error") => {}
+            b"item.completed" => effects.extend(tool(EVENT_ITEM, EVENT_ITEM_TYPE, false)),
+            b"serverRequest/resolved" => effects.extend(envelope.get(REQUEST_ID).map(Effect::Cancel)),
+            method => {
+                let is_update = method.starts_with(b"turn/") && method.ends_with(b"/updated");
+                let is_item =
+                    [&b"item/"[..], b"item.", b"hook/"].iter().any(|start| method.starts_with(start));
+                effects.extend((is_update || is_item).then_some(Effect::Progress));
+            }
+        }
+        meaning
+    }
+
+    fn fail_request(&self, id: &[u8], failure: &Failure<'_>) -> Vec<u8> {
+        rpc::fill(r#"{"id":@,"error":@}"#, &[id, &rpc::error_object(failure)])
+    }
+
+    fn fail_turn(&self, turn: &Turn<'_>, failure: &Failure<'_>) -> Vec<u8> {
+        let (message, data) = (rpc::json(failure.message), rpc::json(failure));
+        if turn.topic == SOLE_TOPIC.0 {
+            return rpc::fill(
+                r#"{"type":"turn.failed","error":{"message":@},"pipeward":@}"#,
+                &[&message, &data],
+            );
+        }
+        let template = r#"{"method":"turn/completed","params":{"threadId":@,"turn":{"id":@,"items":[],"status":"failed","error":{"message":@}}},"pipeward":@}"#;
+        rpc::fill(template, &[turn.topic, turn.id.unwrap_or(b"\"\""), &message, &data])
+    }
+}

@@ -1,0 +1,40 @@
+//! A bounded memory of ids.
+
+use std::collections::VecDeque;
+
+use crate::wire::{Key, Value};
+
+const CAPACITY: usize = 256;
+
+/// Holds the ids that were added last.
+#[derive(Debug, Default)]
+pub struct Recent(VecDeque<u64>);
+
+impl Recent {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn contains(&self, id: Value<'_>) -> bool {
+        self.0.contains(&Key::of(id).digest())
+    }
+
+    /// Returns whether the id is new.
+    pub fn insert(&mut self, id: Value<'_>) -> bool {
+        let new = !self.contains(id);
+        if new {
+            self.0.truncate(CAPACITY - 1);
+            self.0.push_front(Key::of(id).digest());
+        }
+        new
+    }
+
+    pub fn remove(&mut self, id: Value<'_>) {
+        let digest = Key::of(id).digest();
+        self.0.retain(|&other| other != digest);
+    }
+
+    pub fn clear(&mut self) {
+        self.0.clear();
+    }
+}

@@ -1,0 +1,74 @@
+//! Clocks that can be paused, each running on the time of another.
+
+use std::time::{Duration, Instant};
+
+/// A reading of one of these clocks, or the difference of two.
+pub type Nanos = u64;
+
+/// A wake-up later than this means that pipeward was not running.
+const LATE: Duration = Duration::from_millis(100);
+
+pub fn nanos(duration: Duration) -> Nanos {
+    duration.as_nanos() as Nanos
+}
+
+/// The time for which pipeward itself has been running.
+///
+/// The monotonic clock already leaves out a sleeping laptop, but not SIGSTOP, a frozen cgroup or a paused
+/// virtual machine. Those show only as a wake-up that comes late.
+#[derive(Debug)]
+pub struct Awake {
+    last: Instant,
+    reading: Nanos,
+    /// When the driver was asked to wake the relay, if it was.
+    pub expected: Option<Instant>,
+}
+
+impl Awake {
+    pub fn new(now: Instant) -> Self {
+        Self { last: now, reading: 0, expected: None }
+    }
+
+    #[inline]
+    pub fn read(&mut self, now: Instant) -> Nanos {
+        if now > self.last {
+            // There is no telling when the suspension began, so none of the time since the last reading counts.
+            if self.expected.take_if(|expected| now > *expected + LATE).is_none() {
+                self.reading += nanos(now - self.last);
+            }
+            self.last = now;
+        }
+        self.reading
+    }
+}
+
+/// A clock that stands still while anything holds it.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Pausable {
+    holders: u32,
+    /// The outer clock's reading when the pause began.
+    since: Nanos,
+    paused: Nanos,
+}
+
+impl Pausable {
+    pub fn is_held(self) -> bool {
+        self.holders > 0
+    }
+
+    #[inline]
+    pub fn read(self, outer: Nanos) -> Nanos {
+        (if self.is_held() { self.since } else { outer }).saturating_sub(self.paused)
+    }
+
+    #[must_use]
+    pub fn hold(self, outer: Nanos) -> Self {
+        Self { holders: self.holders + 1, since: if self.is_held() { self.since } else { outer }, ..self }
+    }
+
+    #[must_use]
+    pub fn release(self, outer: Nanos) -> Self {
+        let pause = if self.holders == 1 { outer.saturating_sub(self.since) } else { 0 };
+        Self { holders: self.holders.saturating_sub(1), paused: self.paused + pause, ..self }
+    }
+}

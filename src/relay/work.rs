@@ -1,0 +1,196 @@
+//! Opening and closing work: requests, questions, turns and background tasks.
+
+use std::time::Instant;
+
+use super::intake::Arrival;
+use super::lane::Outlet;
+use super::ledger::{Late, Work};
+use super::liveness::Timing;
+use super::outbox::NO_TICKET;
+use super::report::{Label, Observer, Stamp};
+use super::{Books, Direction};
+use crate::dialect::{Class, Effect, Heading, Kind, SOLE_TOPIC};
+use crate::wire::{Key, Value};
+
+use Direction::{ToChild, ToGateway};
+
+/// What a turn is called in stamps, metrics and messages.
+pub const TURN: &str = "turn";
+/// No peer can name this topic, since it is not JSON.
+const BACKGROUND: Value<'static> = Value(b"background");
+
+/// Turns share the ledger with requests, under their topic.
+fn turn_key(topic: Value<'_>) -> Key {
+    Key::of(topic).apart()
+}
+
+impl<O: Observer> Books<O> {
+    #[inline]
+    pub(super) fn open_request(&mut self, arrival: &Arrival<'_>, id: Value<'_>, now: Instant) {
+        let (class, topic) = (arrival.meaning.class, arrival.meaning.topic);
+        let timing = match arrival.direction {
+            ToChild => self.liveness.begin_work(class, topic, now),
+            // After the gateway's EOF no answer can come, so the child is not waiting for anyone.
+            ToGateway if class == Class::Standing || self.gateway_ended => Timing::default(),
+            ToGateway => self.liveness.begin_question(topic, now),
+        };
+        let work = Work { class, timing, ..self.work_for(arrival) };
+        self.lanes[arrival.direction].ledger.open(Key::of(id), work);
+    }
+
+    #[inline]
+    fn work_for(&self, arrival: &Arrival<'_>) -> Work {
+        let id = Label::from_slice(arrival.heading.id.unwrap_or(Value::NULL).0);
+        let ticket = self.lanes[arrival.direction].outbox.next_ticket();
+        Work {
+            batch_index: arrival.batch_index,
+            ..Work::new(id, arrival.stamp.method.clone(), ticket, arrival.stamp.at)
+        }
+    }
+
+    /// Closes the oldest work under `key` that went in `direction`.
+    #[inline]
+    pub(super) fn close(&mut self, direction: Direction, key: &Key, now: Instant) -> Option<Work> {
+        let work = self.lanes[direction].ledger.close(key)?;
+        self.stop_clock(direction, &work, now);
+        Some(work)
+    }
+
+    #[inline]
+    pub(super) fn stop_clock(&mut self, direction: Direction, work: &Work, now: Instant) {
+        match direction {
+            ToChild => self.liveness.end_work(work.class, &work.timing, now),
+            ToGateway => self.liveness.end_question(&work.timing, now),
+        }
+    }
+
+    /// Closes all that went in `direction`, with no answer.
+    pub(super) fn abandon(&mut self, direction: Direction, now: Instant) {
+        for work in self.lanes[direction].ledger.close_where(|_| true) {
+            self.stop_clock(direction, &work, now);
+        }
+    }
+
+    /// Does what a message does, beyond opening or answering a request. Returns the turn that it ends.
+    #[inline]
+    pub(super) fn apply(&mut self, arrival: &mut Arrival<'_>, now: Instant) -> Option<Work> {
+        let (direction, stamp) = (arrival.direction, &mut arrival.stamp);
+        let mut ended = None;
+        for &effect in &arrival.meaning.effects {
+            match (effect, arrival.meaning.topic) {
+                (Effect::Cancel(id), _) => {
+                    if self.close(direction, &Key::of(id), now).is_some() {
+                        self.lanes[direction].ledger.remember(Key::of(id), Late::Forward);
+                    }
+                }
+                (Effect::Progress, Some(topic)) => {
+                    stamp.progress |= self.liveness.progress(topic, &stamp.method, now)
+                }
+                (Effect::Tool(id, open), Some(topic)) => self.liveness.tool(topic, id, open),
+                (Effect::Turn(id), Some(topic)) => self.open_turn(direction, topic, id, now),
+                (Effect::TurnAccepted(method, id), _) => {
+                    let request =
+                        arrival.heading.id.and_then(|id| self.lanes[ToChild].ledger.get_mut(&Key::of(id)));
+                    if let Some(topic) = request
+                        .filter(|work| *work.method == *method.as_bytes())
+                        .and_then(|work| work.timing.topic.clone())
+                    {
+                        self.open_turn(direction, Value(&topic.name), Some(id), now);
+                    }
+                }
+                (Effect::TurnEnded, Some(topic)) => {
+                    ended = self.close(ToChild, &turn_key(topic), now);
+                    stamp.progress = ended.is_some();
+                    stamp.latency = ended.as_ref().map(|turn| now - turn.opened);
+                }
+                (Effect::Background(true), _) => {
+                    self.open_lasting(BACKGROUND, Class::Background, "background task", NO_TICKET, now);
+                    stamp.progress |= self.liveness.progress(BACKGROUND, &stamp.method, now);
+                }
+                (Effect::Background(false), _) => drop(self.close(ToChild, &turn_key(BACKGROUND), now)),
+                (_, None) => {}
+            }
+        }
+        ended
+    }
+
+    /// The request that a message is, or the turn that it would begin, without opening that.
+    pub(super) fn work_begun_by(&mut self, arrival: &Arrival<'_>, now: Instant) -> Option<Work> {
+        if arrival.heading.kind == Kind::Request {
+            return Some(self.work_for(arrival));
+        }
+        let begins = arrival.direction == ToChild
+            && arrival.meaning.effects.iter().any(|effect| matches!(effect, Effect::Turn(_)));
+        let topic = arrival.meaning.topic.filter(|_| begins)?;
+        if self.lanes[ToChild].ledger.get_mut(&turn_key(topic)).is_some() {
+            return None;
+        }
+        self.open_turn(ToChild, topic, None, now);
+        self.close(ToChild, &turn_key(topic), now)
+    }
+
+    /// Opens the one turn of a child whose input is not messages. In `raw` it lasts as long as the child.
+    pub(super) fn open_plain_turn(&mut self, now: Instant) {
+        if std::mem::replace(&mut self.plain_turn_opened, true) {
+            return;
+        }
+        self.open_turn(ToChild, SOLE_TOPIC, None, now);
+        if let Some(cause) = self.lanes[ToChild].refusing.clone()
+            && let Some(turn) =
+                self.close(ToChild, &turn_key(SOLE_TOPIC), now).filter(|_| self.profile.is_some())
+        {
+            self.fail(ToChild, turn, &cause, false);
+        }
+    }
+
+    /// In `raw`, any output is progress.
+    pub(super) fn raw_output(&mut self, now: Instant) {
+        self.liveness.progress(SOLE_TOPIC, &Label::from_slice(b"output"), now);
+    }
+
+    /// From now on drops what the child says on the topic of a failed turn: the failure has to be its last word.
+    pub(super) fn silence(&mut self, turn: &Work) {
+        self.silenced.extend(turn.timing.topic.iter().map(|topic| Key::of(Value(&topic.name))));
+    }
+
+    #[inline]
+    pub(super) fn is_silenced(&self, arrival: &Arrival<'_>) -> bool {
+        let is_candidate = !self.silenced.is_empty() && arrival.direction == ToGateway;
+        is_candidate && arrival.meaning.topic.is_some_and(|topic| self.silenced.contains(&Key::of(topic)))
+    }
+
+    /// Tells the child to give up a request. This queues behind the request, even if that is half written.
+    pub(super) fn cancel(&mut self, work: &Work, why: &str, now: Instant) {
+        let open = self.lanes[ToChild].outlet == Outlet::Open;
+        if let Some(message) = self.dialect.cancel(&work.id, &work.method, why).filter(|_| open) {
+            let heading = Heading::new(Kind::Notification, None, Some(Value(&work.id)));
+            let stamp = Stamp::new(ToChild, &heading, message.len() as u64, now);
+            self.lanes[ToChild].outbox.stamp(Stamp { method: Label::from_slice(b"cancel"), ..stamp });
+            self.send_own(ToChild, &message);
+        }
+    }
+
+    fn open_turn(&mut self, direction: Direction, topic: Value<'_>, id: Option<Value<'_>>, now: Instant) {
+        let ticket = if direction == ToChild { self.lanes[ToChild].outbox.next_ticket() } else { NO_TICKET };
+        self.open_lasting(topic, Class::Turn, TURN, ticket, now);
+        if direction == ToGateway {
+            self.lanes[ToChild].ledger.confirm(&turn_key(topic), id);
+        }
+    }
+
+    /// Opens work that no request stands for, unless it is open already.
+    fn open_lasting(&mut self, topic: Value<'_>, class: Class, name: &str, ticket: u64, now: Instant) {
+        let (ledger, key) = (&mut self.lanes[ToChild].ledger, turn_key(topic));
+        if ledger.get_mut(&key).is_none() && !ledger.is_full() {
+            let timing = self.liveness.begin_work(class, Some(topic), now);
+            ledger.open(
+                key,
+                Work {
+                    class,
+                    timing,
+                    ..Work::new(Label::new(), Label::from_slice(name.as_bytes()), ticket, now)
+                },
+            );
+        }
+    }
+}
