@@ -14,8 +14,8 @@ pub fn heading<'a>(envelope: &Envelope<'a>) -> Heading<'a> {
     let is_answer = if envelope.has(JSONRPC) {
         envelope.has(ID) || has_outcome
     } else {
-        // A log line may have an `id` and an `error`, but hardly those alone.
-        envelope.has(ID) && has_outcome && !envelope.has_unwatched_keys()
+        // A log line may have an `id` and an `error` too, but with other members, or with text for the error.
+        envelope.has(ID) && has_outcome && !envelope.has_unwatched_keys() && envelope.text(ERROR).is_none()
     };
     heading_if(envelope, is_answer)
 }

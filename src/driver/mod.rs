@@ -136,7 +136,13 @@ impl Driver {
                     self.told_to_end = true;
                     self.relay.told_to_end(now);
                 }
-                libc::SIGTSTP => sys::suspend_self(),
+                libc::SIGTSTP => {
+                    sys::suspend_self();
+                    // The kernel does not stop a session's leader for this, and would not have stopped the child.
+                    if let Some(child) = self.child.as_mut().filter(|_| sys::leads_session()) {
+                        child.forward(libc::SIGCONT);
+                    }
+                }
                 _ => {}
             }
         }
@@ -164,8 +170,7 @@ impl Driver {
                 return false;
             }
             if direction == Direction::ToGateway
-                && self.relay.is_diverting()
-                && self.stderr.is_congested(cx, now)
+                && self.stderr.holds_up_stdout(self.relay.is_diverting(), cx, now)
             {
                 self.relay.held_up(direction, now);
                 return true;

@@ -1,7 +1,7 @@
 //! The child's stderr, on its way to pipeward's and into the tail.
 
 use std::task::{Context, Poll};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use crate::observe::{Stderr, Watch};
 use crate::relay::Relay;
@@ -11,16 +11,18 @@ const READ_SIZE: usize = 16 << 10;
 /// Enough reads to empty the largest pipe, and no more: a helper may be refilling it.
 const READS_TO_DRAIN: usize = (1 << 20) / READ_SIZE;
 const READS_PER_TURN: usize = 4;
+const MAX_HOLD: Duration = Duration::from_secs(1);
 
 pub struct ChildStderr {
     source: Option<Box<dyn Source>>,
     out: Stderr,
     congested_until: Option<Instant>,
+    holding_since: Option<Instant>,
 }
 
 impl ChildStderr {
     pub fn new(source: Option<Box<dyn Source>>, out: Stderr) -> Self {
-        Self { source, out, congested_until: None }
+        Self { source, out, congested_until: None, holding_since: None }
     }
 
     /// When to stop waiting for the reader of pipeward's stderr.
@@ -28,7 +30,18 @@ impl ChildStderr {
         self.congested_until
     }
 
-    pub fn is_congested(&mut self, cx: &Context<'_>, now: Instant) -> bool {
+    /// Whether to wait before reading more of a stdout that is `diverting` text here. A burst gets a moment
+    /// to drain, but answers do not wait on a slow reader of logs.
+    #[inline]
+    pub fn holds_up_stdout(&mut self, diverting: bool, cx: &Context<'_>, now: Instant) -> bool {
+        if !diverting {
+            self.holding_since = None;
+            return false;
+        }
+        self.is_congested(cx, now) && now < *self.holding_since.get_or_insert(now) + MAX_HOLD
+    }
+
+    fn is_congested(&mut self, cx: &Context<'_>, now: Instant) -> bool {
         self.congested_until = self.out.congestion(cx.waker(), now);
         self.congested_until.is_some()
     }

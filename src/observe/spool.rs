@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 
 /// A reader that takes nothing for this long is not coming back soon.
 const STUCK_AFTER: Duration = Duration::from_millis(250);
-/// The longest wait for a slow reader when pipeward is leaving.
+/// When pipeward is leaving, how long it waits for a reader that takes nothing, and for a slow one.
+const LAST_CHANCE: Duration = Duration::from_secs(1);
 const MAX_FLUSH: Duration = Duration::from_secs(5);
 /// A buffer that grew past this is given back when it is empty.
 const KEEP_CAPACITY: usize = 64 << 10;
@@ -87,7 +88,7 @@ impl Spool {
         state.flushing = true;
         self.0.changed.notify_all();
         while state.held() > 0 {
-            let until = (state.progressed.max(began) + STUCK_AFTER).min(began + MAX_FLUSH);
+            let until = (state.progressed.max(began) + LAST_CHANCE).min(began + MAX_FLUSH);
             let Some(wait) = until.checked_duration_since(Instant::now()) else { break };
             state = self.0.changed.wait_timeout(state, wait).unwrap_or_else(PoisonError::into_inner).0;
         }

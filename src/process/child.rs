@@ -51,7 +51,7 @@ impl Child {
     ) -> io::Result<Self> {
         control.set_nonblocking(true)?;
         Ok(Self {
-            ward: Ward::new(0, assignment.leads_group),
+            ward: Ward::new(0, assignment.leads_group, None),
             program: assignment.command.into_iter().next().unwrap_or_default(),
             reaper: reaper.clone(),
             reports: Some(BufReader::with_capacity(256, UnixStream::from_std(control)?).lines()),
@@ -132,6 +132,7 @@ impl Child {
         let mut ward = self.ward;
         // Reaping goes on meanwhile, so the child's pid cannot be relied on.
         ward.reaped = true;
+        ward.session = Process::own().map(|own| own.session);
         let pause = |wait| {
             std::thread::sleep(wait);
             true

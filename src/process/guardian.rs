@@ -49,16 +49,18 @@ fn start(assignment: &Assignment, inherited: Vec<OwnedFd>, control: &Control) ->
     command.args(arguments);
     assignment.signals.restore_in(&mut command);
 
-    // Leaving pipeward's group first means that no signal to it can kill the guardian and spare the
-    // child. But a group from outside this pid namespace has no number, and can only be inherited.
-    let shared_group = sys::own_group();
-    let leave_group = || rustix::process::setpgid(None, None);
-    if let Some(group) = if assignment.leads_group { Some(0) } else { shared_group } {
-        command.process_group(group);
-        let _ = leave_group();
+    let session = Process::own().map(|own| own.session);
+    if assignment.leads_group {
+        // Leaving pipeward's group first means that no signal to it can kill the guardian and spare the child.
+        let _ = rustix::process::setpgid(None, None);
+        command.process_group(0);
     }
     let spawned = with_oom_score_adj(assignment.oom_score_adj, control, || command.spawn());
-    let _ = leave_group();
+    if !assignment.leads_group {
+        // Another group would not do. With a parent elsewhere in its session, the child would keep the
+        // gateway's group from being an orphaned one, and its exit would make the kernel hang up on that.
+        let _ = rustix::process::setsid();
+    }
 
     drop(inherited);
     for stream in [Stdio::In, Stdio::Out, Stdio::Err] {
@@ -69,7 +71,7 @@ fn start(assignment: &Assignment, inherited: Vec<OwnedFd>, control: &Control) ->
         Ok(pid) => Report::Started(*pid),
         Err(error) => Report::NotStarted(error.raw_os_error().unwrap_or(libc::EINVAL)),
     });
-    Some(Ward::new(pid.ok()?, assignment.leads_group))
+    Some(Ward::new(pid.ok()?, assignment.leads_group, session))
 }
 
 /// The child inherits the score, so it has it from its first instruction. The guardian does not keep it.

@@ -146,7 +146,7 @@ pub fn mind(command: &OsStr) -> io::Result<i32> {
     SignalState::default().restore_in(&mut shell);
     let Ok(shell) = shell.arg("-c").arg(command).process_group(0).spawn() else { return Ok(127) };
 
-    let mut ward = Ward::new(shell.id() as i32, true);
+    let mut ward = Ward::new(shell.id() as i32, true, None);
     let (deadline, mut code) = (Instant::now() + TIME_LIMIT, 0);
     loop {
         while signals.next().is_some() {}

@@ -90,12 +90,13 @@ impl SpawnError {
     pub(super) fn new(program: &OsStr, error: &io::Error) -> Self {
         let whole = crate::wire::printable(program.as_bytes());
         let found = locate(program).is_some();
-        // Arguments or a variable that were put where the program belongs may hold a secret.
-        let cut = whole.find([' ', '=', '\n']).filter(|_| !found);
+        // Arguments, a variable or a URL that were put where the program belongs may hold a secret.
+        let cut = whole.find([' ', '=', '\n', ':']).filter(|_| !found);
         let shown = cut.map_or(whole.clone(), |at| format!("{}...", &whole[..=at]));
         let (code, why) = match (error.raw_os_error(), cut.map(|at| &whole[at..=at])) {
             (Some(libc::ENOENT), _) if found => (127, "the interpreter in its #! line, or its dynamic loader, does not exist. A script with CRLF line ends does this too".into()),
             (Some(libc::ENOENT), Some("=")) => (127, "command not found. To set a variable, put `env` in front".into()),
+            (Some(libc::ENOENT), Some(":")) => (127, "command not found. `run` takes a command, not a URL".into()),
             (Some(libc::ENOENT), Some(_)) => (127, "command not found. Give the program and each argument as separate words".into()),
             (Some(libc::ENOENT), None) if whole.contains('/') => (127, "no such file".into()),
             (Some(libc::ENOENT), None) => (127, "command not found in PATH. Give its full path: clients often start servers with a short PATH".into()),

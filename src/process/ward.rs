@@ -19,12 +19,14 @@ pub struct Ward {
     pub leads_group: bool,
     /// The child has been waited for, so its pid may be someone else's.
     pub reaped: bool,
+    /// The session that the child was started in.
+    pub session: Option<i32>,
     terminated: bool,
 }
 
 impl Ward {
-    pub fn new(pid: i32, leads_group: bool) -> Self {
-        Self { pid, leads_group, reaped: false, terminated: false }
+    pub fn new(pid: i32, leads_group: bool, session: Option<i32>) -> Self {
+        Self { pid, leads_group, reaped: false, session, terminated: false }
     }
 
     /// Carries out an order. `tree` lists the child's tree. `pause` waits for at most the given time,
@@ -41,11 +43,10 @@ impl Ward {
             Order::Kill => drop(self.signal_each(&tree(), Signal::KILL)),
             Order::Sweep(Spare::Everything, _) => {}
             Order::Sweep(spare, grace) => {
-                let own_session = Process::own().map(|own| own.session);
-                let child = self.pid;
+                let (child, session) = (self.pid, self.session);
                 // If the child called setsid itself, its ordinary helpers are in that session.
                 let ordinary =
-                    |process: &Process| Some(process.session) == own_session || process.session == child;
+                    |process: &Process| Some(process.session) == session || process.session == child;
                 let doomed = || {
                     tree()
                         .into_iter()
@@ -90,7 +91,7 @@ impl Ward {
 
     /// Returns how many got the signal.
     fn signal_each(&self, processes: &[Process], signal: Signal) -> usize {
-        if processes.is_empty() {
+        if processes.is_empty() && Process::own().is_none() {
             // Without /proc the tree cannot be listed, but the child and its group can be reached.
             self.signal_child(signal.as_raw());
         }
@@ -98,7 +99,9 @@ impl Ward {
     }
 
     fn signal_child(&self, signal: i32) {
-        if !self.reaped && (!self.leads_group || sys::send_signal(self.pid, true, signal).is_err()) {
+        // A group's number cannot be reused while a child of this process is in it.
+        let to_group = self.leads_group && (!self.reaped || sys::has_child_in_group(self.pid));
+        if (!to_group || sys::send_signal(self.pid, true, signal).is_err()) && !self.reaped {
             let _ = sys::send_signal(self.pid, false, signal);
         }
     }

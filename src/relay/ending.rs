@@ -65,6 +65,7 @@ pub struct Ending {
     /// Why, and whether that is the child's fault.
     stop_reason: Option<(String, bool)>,
     abnormal: bool,
+    reader_lost: bool,
     parent_exited: bool,
     /// When the last signal came that asks a process to end.
     told_to_end: Option<Instant>,
@@ -138,12 +139,17 @@ impl<O: Observer> Relay<O> {
             if self.books.profile.is_none() {
                 self.close_input(ToGateway, now);
             }
-            if !self.is_raw() {
-                self.stop_child("its output has no reader".into(), false, now);
+            self.ending.reader_lost = true;
+        }
+        if self.ending.reader_lost && !self.is_raw() {
+            // With no input at all, a command that has printed something is most likely in a shell's pipeline.
+            let in_pipeline = self.books.profile.is_none() && self.inlets[ToGateway].last_read.is_some();
+            if !in_pipeline || self.ending.parent_exited {
+                self.stop_child("its output has no reader", false, now);
             }
         }
         if self.ending.parent_exited && self.goes_with_parent() {
-            self.stop_child("the parent process exited".into(), false, now);
+            self.stop_child("the parent process exited", false, now);
         }
     }
 
@@ -197,10 +203,10 @@ impl<O: Observer> Relay<O> {
         cause
     }
 
-    pub(super) fn stop_child(&mut self, why: String, at_fault: bool, now: Instant) {
+    pub(super) fn stop_child(&mut self, why: &str, at_fault: bool, now: Instant) {
         if self.ending.stop.is_none() && !self.ending.has_exited() {
             tracing::info!("stopping the child: {why}");
-            self.ending.stop_reason = Some((why, at_fault));
+            self.ending.stop_reason = Some((why.into(), at_fault));
             self.ending.stop = Some((StopStep::CloseStdin, now + LAST_WORDS));
         }
     }
@@ -338,11 +344,20 @@ impl<O: Observer> Relay<O> {
 
     /// Whether the gateway may be waiting for this process to end, rather than reading from it.
     fn is_impatient(&self, exited_at: Instant) -> bool {
-        let told = self.ending.told_to_end.is_some_and(|told| told + SIGNAL_MEMORY > exited_at);
+        // If the gateway went on talking after the signal, that meant something else, such as a reload.
+        let told = self.ending.told_to_end.is_some_and(|told| {
+            told + SIGNAL_MEMORY > exited_at && self.inlets[ToChild].last_read.is_none_or(|last| last <= told)
+        });
         told || (self.ending.parent_exited && self.goes_with_parent())
     }
 
     fn leave(&mut self, mut obituary: Obituary, now: Instant) {
+        let unread = self.books.lanes[ToGateway].outbox.bytes();
+        if unread > 0 {
+            tracing::warn!(
+                "{unread} bytes of output were lost: the gateway asked for the end, and read nothing more within --grace"
+            );
+        }
         self.close_input(ToChild, now);
         self.close_output(ToGateway, now);
         obituary.failed += self.books.unanswered - self.ending.unanswered_before;

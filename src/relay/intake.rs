@@ -10,7 +10,7 @@ use super::ledger::{Late, MAX_OPEN, Work};
 use super::report::{Dropped, Observer, Stamp};
 use super::{Books, Direction};
 use crate::dialect::{Heading, Kind, Meaning, Reason};
-use crate::wire::{Deframer, Envelope, Frame, Framing, ID, Key, Message, Span, header_for};
+use crate::wire::{Deframer, Envelope, Frame, Framing, ID, Key, METHOD, Message, Span, header_for};
 
 /// One message, alone or from a batch, on its way through.
 pub(super) struct Arrival<'a> {
@@ -80,6 +80,11 @@ impl<O: Observer> Books<O> {
             return self.take_untrackable(direction, envelopes, size, now);
         }
         if !envelopes.is_batch() {
+            if let Some(answer) =
+                envelopes.first().filter(|first| direction == Direction::ToChild && !first.has(METHOD))
+            {
+                self.note_gateway_answer(&answer, input.bytes(message.value.clone()));
+            }
             if envelopes
                 .first()
                 .is_some_and(|envelope| self.admit(direction, &envelope, None, size, message.glued, now))
@@ -213,11 +218,6 @@ impl<O: Observer> Books<O> {
         let direction = arrival.direction;
         let Some(id) = arrival.heading.id else { return true };
         let key = Key::of(id);
-        if direction == Direction::ToChild
-            && let Some(same_id) = self.lanes[Direction::ToChild].ledger.get_mut(&key)
-        {
-            same_id.ambiguous = true;
-        }
         let work = self.close(direction.reverse(), &key, now);
         let ledger = &mut self.lanes[direction.reverse()].ledger;
         let Some(work) = work else {

@@ -8,7 +8,7 @@ use super::answers::{Backlog, Cause};
 use super::ledger::Ledger;
 use super::outbox::Outbox;
 use crate::dialect::Direction;
-use crate::wire::Deframer;
+use crate::wire::{Deframer, Follower};
 
 /// One of something for each direction.
 #[derive(Clone, Copy, Debug, Default)]
@@ -48,8 +48,8 @@ pub struct Inlet {
     pub last_read: Option<Instant>,
     /// Since when bytes that are held back have been waiting for a decision on the dialect.
     pub held_since: Option<Instant>,
-    /// What passed before the decision ended in the middle of a message.
-    pub passing_message: bool,
+    /// Follows what passes before the decision, which may end in the middle of a message.
+    pub passed: Follower,
     /// When to report the oversize message that is still arriving.
     pub report_oversize: Option<Instant>,
     /// How much more may be read even though the queue is full.
@@ -67,7 +67,7 @@ impl Inlet {
             ended: None,
             last_read: None,
             held_since: None,
-            passing_message: false,
+            passed: Follower::default(),
             report_oversize: None,
             allowance: 0,
             paused_since: None,

@@ -30,8 +30,8 @@ pub struct Work {
     pub batch_index: Option<u32>,
     pub class: Class,
     pub timing: Timing,
-    /// An answer with the same id went the other way, so a logged copy of one proves nothing.
-    pub ambiguous: bool,
+    /// The fingerprint of an answer with the same id that went the other way.
+    pub lookalike: Option<u32>,
     /// The child has written what looks like a broken answer to it.
     pub suspect: bool,
 }
@@ -47,7 +47,7 @@ impl Work {
             batch_index: None,
             class: Class::Request,
             timing: Timing::default(),
-            ambiguous: false,
+            lookalike: None,
             suspect: false,
         }
     }

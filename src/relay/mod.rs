@@ -197,6 +197,7 @@ impl<O: Observer> Relay<O> {
     /// The driver chose not to read for now, so the stream must not count as quiet.
     pub fn held_up(&mut self, direction: Direction, now: Instant) {
         self.inlets[direction].last_read = Some(now);
+        self.books.stray.hindered = Some(now);
     }
 
     pub fn input_ended(&mut self, direction: Direction, now: Instant) {
@@ -206,7 +207,7 @@ impl<O: Observer> Relay<O> {
         if direction == Direction::ToChild {
             self.books.gateway_ended = true;
             self.books.abandon(Direction::ToGateway, now);
-            if self.books.profile.is_none() && !self.books.settings.translates() {
+            if self.books.profile.is_none() && !self.books.settings.has_headers() {
                 self.books.open_plain_turn(now);
             }
         }
@@ -253,7 +254,7 @@ impl<O: Observer> Relay<O> {
         for direction in Direction::ALL {
             self.review_input(direction, now);
         }
-        self.books.fail_suspects(now);
+        self.review_suspects(now);
         let liveness = self.review_liveness(probe, now);
         self.review_ending(probe, now);
         for direction in Direction::ALL {
@@ -290,6 +291,18 @@ impl<O: Observer> Relay<O> {
         self.books.liveness.heard(now);
         if self.books.profile.is_none() {
             self.books.raw_output(now);
+        }
+    }
+
+    #[inline]
+    fn review_suspects(&mut self, now: Instant) {
+        if self.books.stray.deadline().is_some() {
+            let output = &self.inlets[Direction::ToGateway];
+            let arriving = output.last_read == Some(now) && output.deframer.is_mid_value();
+            if arriving || output.is_paused() {
+                self.books.stray.hindered = Some(now);
+            }
+            self.books.fail_suspects(now);
         }
     }
 

@@ -65,6 +65,10 @@ impl Settings {
         }
     }
 
+    pub(super) fn has_headers(&self) -> bool {
+        [self.gateway_framing, self.child_framing].contains(&Framing::ContentLength)
+    }
+
     pub(super) fn translates(&self) -> bool {
         self.gateway_framing != self.child_framing
     }

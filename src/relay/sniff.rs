@@ -24,7 +24,7 @@ impl<O: Observer> Relay<O> {
         let inlet = &mut self.inlets[direction];
         match (inlet.mode, direction) {
             (Mode::Framed, Direction::ToGateway) if self.awaits_first_line => {}
-            (Mode::Framed, _) if inlet.passing_message => self.finish_passing(now),
+            (Mode::Framed, _) if inlet.passed.is_inside() => self.finish_passing(now),
             (Mode::Framed, _) => {
                 self.books.take_frames(direction, &mut inlet.deframer, now);
                 self.books.watch_discarding(direction, inlet, now);
@@ -73,12 +73,12 @@ impl<O: Observer> Relay<O> {
                 None if self.sniff_deadline(Direction::ToChild).is_some_and(|due| due <= now) => b"",
                 None => return self.hold_output(now),
             };
-            let Some(profile) = self.books.profile else {
+            let Some(profile) = self.books.profile.filter(|profile| profile.takes_plain_prompt()) else {
                 let profile = dialect::detect(Direction::ToChild, first);
                 return self.decide(profile, now);
             };
             // The dialect is known, and the question is only whether this is a plain prompt.
-            let framed = self.books.settings.translates() || profile.is_marked_by(Direction::ToChild, first);
+            let framed = self.books.settings.has_headers() || profile.is_marked_by(Direction::ToChild, first);
             self.inlets[Direction::ToChild].mode = if framed { Mode::Framed } else { Mode::Raw };
             return self.digest(Direction::ToChild, now);
         }
@@ -121,7 +121,7 @@ impl<O: Observer> Relay<O> {
 
     /// Settles the dialect. `None` is `raw`.
     fn decide(&mut self, profile: Option<&'static Profile>, now: Instant) {
-        let profile = profile.or(self.books.settings.translates().then_some(dialect::PLAINEST));
+        let profile = profile.or(self.books.settings.has_headers().then_some(dialect::PLAINEST));
         self.speak(profile);
         self.inlets[Direction::ToChild].mode = if profile.is_some() { Mode::Framed } else { Mode::Raw };
         if profile.is_some() {
@@ -145,14 +145,14 @@ impl<O: Observer> Relay<O> {
         if !(due || no_decision_will_come || span.end - span.start >= MAX_HELD) {
             return;
         }
-        if self.books.settings.translates() {
-            // Untouched, it would be in the wrong framing.
-            return self.decide(None, now);
+        if self.books.settings.has_headers() {
+            // The user has said that this stream has messages, and untouched they may be in the wrong framing.
+            (inlet.mode, self.awaits_first_line) = (Mode::Framed, false);
+            self.speak(Some(dialect::PLAINEST));
+            return self.digest(Direction::ToGateway, now);
         }
-        let held = inlet.deframer.bytes(span);
-        let line_start = memchr::memrchr(b'\n', held).map(|at| at + 1);
-        if line_start.is_some() || !self.books.lanes[Direction::ToGateway].outbox.mid_line() {
-            inlet.passing_message = held[line_start.unwrap_or(0)..].starts_with(b"{");
+        if !no_decision_will_come {
+            inlet.passed.follow(inlet.deframer.bytes(span));
         }
         (inlet.held_since, self.awaits_first_line) = (None, false);
         if is_raw {
@@ -164,10 +164,12 @@ impl<O: Observer> Relay<O> {
     /// Lets the rest of a message follow its start, which passed untouched.
     fn finish_passing(&mut self, now: Instant) {
         let inlet = &mut self.inlets[Direction::ToGateway];
-        let line_end = memchr::memchr(b'\n', inlet.deframer.bytes(inlet.deframer.pending()));
-        inlet.passing_message = line_end.is_none();
-        self.pass_pending(Direction::ToGateway, line_end.map_or(u64::MAX, |at| at as u64 + 1));
-        if line_end.is_some() {
+        let end = inlet.passed.finish(inlet.deframer.bytes(inlet.deframer.pending()));
+        self.pass_pending(Direction::ToGateway, end.map_or(u64::MAX, |end| end as u64));
+        if end.is_some() {
+            if self.books.lanes[Direction::ToGateway].outbox.mid_line() {
+                self.books.pass(Direction::ToGateway, b"\n");
+            }
             self.digest(Direction::ToGateway, now);
         }
     }

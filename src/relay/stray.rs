@@ -3,12 +3,15 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
+use memchr::memmem::find;
+
 use super::outbox::Ticket;
 use super::report::Observer;
 use super::{Books, Direction, Warning};
 use crate::dialect::{Kind, Reason};
 use crate::wire::{
-    Deframer, ERROR, Envelope, Frame, Framing, ID, JSONRPC, Key, METHOD, Message, RESULT, Value, printable,
+    Deframer, ERROR, Envelope, Frame, Framing, ID, JSONRPC, Key, METHOD, Message, RESULT, Span, Value,
+    printable,
 };
 
 /// How long a request stays open after a broken answer. That may have been a shortened copy in a log.
@@ -22,13 +25,17 @@ pub struct Stray {
     id_pending: bool,
     /// Requests with a broken answer, and when each will fail, the earliest first.
     suspects: VecDeque<(Instant, Key, Ticket)>,
+    /// When a good answer was last kept from arriving, or may have been on its way.
+    pub hindered: Option<Instant>,
     /// The last read from the child had text for stderr in it.
     pub flowing: bool,
 }
 
 impl Stray {
     pub fn deadline(&self) -> Option<Instant> {
-        self.suspects.front().map(|&(due, ..)| due)
+        self.suspects
+            .front()
+            .map(|&(due, ..)| self.hindered.map_or(due, |hindered| due.max(hindered + SECOND_CHANCE)))
     }
 }
 
@@ -40,65 +47,60 @@ impl<O: Observer> Books<O> {
             return !message.glued;
         }
         let needs_envelope = self.profile.is_some_and(|profile| profile.needs_envelope);
-        let mut envelopes = input.envelopes().iter();
+        let mut envelopes =
+            input.envelopes().iter().filter(|envelope| envelope.has(JSONRPC) || !needs_envelope);
         if message.glued {
-            let wanted = envelopes.any(|envelope| {
-                (envelope.has(JSONRPC) || !needs_envelope) && self.answers_open_request(&envelope)
-            });
+            let wanted = envelopes
+                .any(|envelope| self.answers_open_request(&envelope, input.bytes(message.value.clone())));
             if wanted && self.stray.mid_line {
                 self.divert(b"\n");
             }
-            return wanted;
+            wanted
+        } else if needs_envelope {
+            envelopes.any(|envelope| [ID, METHOD, ERROR].iter().any(|&field| envelope.has(field)))
+        } else {
+            !message.salvaged || envelopes.any(|envelope| self.dialect.heading(&envelope).kind != Kind::Other)
         }
-        let has_envelope = |envelope: &Envelope<'_>| {
-            envelope.has(JSONRPC) && [ID, METHOD, ERROR].iter().any(|&field| envelope.has(field))
-        };
-        !needs_envelope
-            || envelopes.any(|envelope| has_envelope(&envelope) || self.answers_open_request(&envelope))
     }
 
-    fn answers_open_request(&mut self, envelope: &Envelope<'_>) -> bool {
+    /// Both sides count their ids from 0 or 1, so the gateway's answer to the child may bear the id of an
+    /// open request. If the child logs that answer, the copy must not pass for its own.
+    pub(super) fn note_gateway_answer(&mut self, envelope: &Envelope<'_>, bytes: &[u8]) {
+        let heading = self.dialect.heading(envelope);
+        if let Some(work) = heading
+            .id
+            .filter(|_| heading.kind.is_answer())
+            .and_then(|id| self.lanes[Direction::ToChild].ledger.get_mut(&Key::of(id)))
+        {
+            work.lookalike = Some(fingerprint(bytes));
+        }
+    }
+
+    fn answers_open_request(&mut self, envelope: &Envelope<'_>, bytes: &[u8]) -> bool {
         let heading = self.dialect.heading(envelope);
         let says_outcome = envelope.has(RESULT) || envelope.has(ERROR) || !envelope.has(JSONRPC);
         let id = heading.id.filter(|_| heading.kind.is_answer() && says_outcome);
-        id.and_then(|id| self.lanes[Direction::ToChild].ledger.get_mut(&Key::of(id)))
-            .is_some_and(|work| !work.ambiguous)
+        let work = id.and_then(|id| self.lanes[Direction::ToChild].ledger.get_mut(&Key::of(id)));
+        work.is_some_and(|work| work.lookalike.is_none_or(|other| other != fingerprint(bytes)))
     }
 
     pub(super) fn take_stray(&mut self, input: &mut Deframer, frame: Frame, now: Instant) {
         match frame {
-            Frame::Text(span) | Frame::Message(Message { whole: span, .. }) => {
-                let text = input.bytes(span);
-                self.divert(text);
-                if let Some(id) = self.stray.id_pending.then(|| closing_id(text)).flatten() {
-                    self.stray.id_pending = false;
-                    self.suspect(id, now);
-                }
-                let is_header =
-                    text.get(..15).is_some_and(|start| start.eq_ignore_ascii_case(b"content-length:"));
-                if is_header && self.settings.child_framing == Framing::Lines {
-                    input.expect_no_newlines();
-                    if self.first_time(Warning::Headers) {
-                        tracing::warn!(
-                            "the child writes Content-Length headers where lines were expected. If it reads them too, add --child-framing content-length"
-                        );
-                    }
+            Frame::Text(span) => self.take_stray_text(input, span, now),
+            Frame::Message(message) => {
+                self.divert(input.bytes(message.whole));
+                if !message.glued && !message.salvaged {
+                    // An answer that lacks only its `jsonrpc` member.
+                    self.suspect_answers(input, false, now);
                 }
             }
             Frame::Ending(span) if self.stray.mid_line => self.divert(input.bytes(span)),
-            Frame::Broken => {
-                for envelope in input.envelopes().iter() {
-                    let heading = self.dialect.heading(&envelope);
-                    match heading.id {
-                        Some(id) if heading.kind.is_answer() && envelope.mentions(&[RESULT, ERROR]) => {
-                            self.suspect(id, now)
-                        }
-                        None if envelope.mentions(&[RESULT, ERROR]) && heading.kind != Kind::Notification => {
-                            self.stray.id_pending = true
-                        }
-                        _ => {}
-                    }
-                }
+            Frame::Broken { glued } => {
+                self.suspect_answers(input, glued, now);
+                let lacks_id = |envelope: Envelope<'_>| {
+                    envelope.mentions(&[RESULT, ERROR]) && !envelope.has(ID) && !envelope.has(METHOD)
+                };
+                self.stray.id_pending |= input.envelopes().iter().any(lacks_id);
             }
             Frame::Fragment(span) => tracing::info!(
                 "dropped {} bytes of a message that the child did not finish",
@@ -108,16 +110,54 @@ impl<O: Observer> Books<O> {
         }
     }
 
+    fn take_stray_text(&mut self, input: &mut Deframer, span: Span, now: Instant) {
+        let text = input.bytes(span);
+        let is_python = !self.stray.mid_line
+            && text.starts_with(b"{'")
+            && [&b"'result':"[..], b"'error':"].iter().any(|key| find(text, key).is_some());
+        self.divert(text);
+        if is_python || self.stray.id_pending {
+            let as_json: Vec<u8> =
+                text.iter().map(|&byte| if is_python && byte == b'\'' { b'"' } else { byte }).collect();
+            if let Some(id) = id_in_text(&as_json) {
+                self.stray.id_pending = false;
+                self.suspect(id, false, now);
+            }
+        }
+        let is_header = text.get(..15).is_some_and(|start| start.eq_ignore_ascii_case(b"content-length:"));
+        if is_header && self.settings.child_framing == Framing::Lines {
+            input.expect_no_newlines();
+            if self.first_time(Warning::Headers) {
+                tracing::warn!(
+                    "the child writes Content-Length headers where lines were expected. If it reads them too, add --child-framing content-length"
+                );
+            }
+        }
+    }
+
+    fn suspect_answers(&mut self, input: &Deframer, glued: bool, now: Instant) {
+        for envelope in input.envelopes().iter().filter(|envelope| envelope.mentions(&[RESULT, ERROR])) {
+            let heading = self.dialect.heading(&envelope);
+            heading
+                .id
+                .filter(|_| heading.kind.is_answer())
+                .into_iter()
+                .for_each(|id| self.suspect(id, glued, now));
+        }
+    }
+
     /// Fails the requests whose broken answer was not followed by a good one.
     pub(super) fn fail_suspects(&mut self, now: Instant) {
-        while let Some((_, key, ticket)) = self.stray.suspects.pop_front_if(|(due, ..)| *due <= now) {
+        while self.stray.deadline().is_some_and(|due| due <= now)
+            && let Some((_, key, ticket)) = self.stray.suspects.pop_front()
+        {
             let ledger = &mut self.lanes[Direction::ToChild].ledger;
             if ledger.get_mut(&key).is_some_and(|work| work.ticket == ticket)
                 && let Some(work) = self.close(Direction::ToChild, &key, now)
             {
-                let cause = self.cause(Reason::Malformed, "the child's answer is not valid JSON, so it went to stderr. It may be cut short, or have other output in the middle of it");
+                let cause = self.cause(Reason::Malformed, "the child's answer is not valid JSON-RPC, so it went to stderr. It may be cut short, or have other output in the middle of it");
                 tracing::warn!(
-                    "the child's answer to request {} is not valid JSON, so the request failed",
+                    "the child's answer to request {} is not valid JSON-RPC, so the request failed",
                     shown(&work.id)
                 );
                 self.fail(Direction::ToChild, work, &cause, true);
@@ -150,12 +190,12 @@ impl<O: Observer> Books<O> {
         }
     }
 
-    fn suspect(&mut self, id: Value<'_>, now: Instant) {
+    fn suspect(&mut self, id: Value<'_>, glued: bool, now: Instant) {
         let key = Key::of(id);
         if let Some(work) = self.lanes[Direction::ToChild]
             .ledger
             .get_mut(&key)
-            .filter(|work| !work.suspect && !work.ambiguous)
+            .filter(|work| !(work.suspect || glued && work.lookalike.is_some()))
         {
             work.suspect = true;
             self.stray.suspects.push_back((now + SECOND_CHANCE, key, work.ticket));
@@ -172,12 +212,20 @@ impl<O: Observer> Books<O> {
     }
 }
 
-/// The id in text that ends like an answer of the TypeScript SDK, which puts it last: `"id":7}`.
-fn closing_id(text: &[u8]) -> Option<Value<'_>> {
-    let body = text.trim_ascii_end().strip_suffix(b"}")?;
-    let after_key = &body[memchr::memmem::rfind(body, b"\"id\"")? + 4..];
-    let id = after_key.trim_ascii_start().strip_prefix(b":")?.trim_ascii();
-    memchr::memmem::find(body, b"\"jsonrpc\"").map(|_| Value(id))
+/// The id in text that has a JSON-RPC envelope's keys in it, and is no request.
+fn id_in_text(text: &[u8]) -> Option<Value<'_>> {
+    let after_key = &text[memchr::memmem::rfind(text, b"\"id\"")? + 4..];
+    let value = after_key.trim_ascii_start().strip_prefix(b":")?;
+    let id = value[..memchr::memchr2(b',', b'}', value)?].trim_ascii();
+    (find(text, b"\"jsonrpc\"").is_some() && find(text, b"\"method\"").is_none()).then_some(Value(id))
+}
+
+/// The same for a message and for a copy of it with other spacing or key order.
+fn fingerprint(bytes: &[u8]) -> u32 {
+    let counted = bytes.iter().filter(|byte| !byte.is_ascii_whitespace());
+    counted.fold(0, |sum: u32, &byte| {
+        sum.wrapping_add(u32::from(byte).wrapping_mul(0x9e37_79b1).rotate_left(u32::from(byte)))
+    })
 }
 
 /// An id, fit for a log line.

@@ -34,7 +34,7 @@ pub struct Usage {
 
 /// A child that has ended, with its pid. It stays a zombie, and keeps its pid, until [`reap`].
 pub fn next_exit() -> Option<(i32, Status)> {
-    let info = look_at_children()?;
+    let info = look_at_children(libc::P_ALL, 0)?;
     // SAFETY: waitid filled in these members, or left the zeroes if no child has ended.
     let (pid, value) = unsafe { (info.si_pid(), info.si_status()) };
     let status = if info.si_code == libc::CLD_EXITED { Status::Code(value) } else { Status::Signal(value) };
@@ -48,14 +48,18 @@ pub fn reap(pid: i32) {
 }
 
 pub fn has_children() -> bool {
-    look_at_children().is_some()
+    look_at_children(libc::P_ALL, 0).is_some()
 }
 
-fn look_at_children() -> Option<libc::siginfo_t> {
+pub fn has_child_in_group(group: i32) -> bool {
+    group > 1 && look_at_children(libc::P_PGID, group as libc::id_t).is_some()
+}
+
+fn look_at_children(kind: libc::idtype_t, id: libc::id_t) -> Option<libc::siginfo_t> {
     let mut info = MaybeUninit::<libc::siginfo_t>::zeroed();
     let options = libc::WEXITED | libc::WNOHANG | libc::WNOWAIT;
     // SAFETY: the pointer is to a live siginfo_t, for which all zeroes is valid.
-    unsafe { (libc::waitid(libc::P_ALL, 0, info.as_mut_ptr(), options) == 0).then(|| info.assume_init()) }
+    unsafe { (libc::waitid(kind, id, info.as_mut_ptr(), options) == 0).then(|| info.assume_init()) }
 }
 
 pub fn signal_name(signal: i32) -> Cow<'static, str> {

@@ -13,9 +13,11 @@ use tokio::sync::oneshot;
 
 use super::Sink;
 use super::descriptor::{Kind, Writer};
-use crate::sys::write_blocking;
+use crate::sys::{self, write_blocking};
 
 const CHUNK: usize = 64 << 10;
+/// What is typed while pipeward is a background job is for the shell, and reading it would stop the job.
+const BACKGROUND_PAUSE: std::time::Duration = std::time::Duration::from_millis(200);
 
 /// Returns a socket from which the bytes of `fd` can be read.
 pub fn read_on_thread(fd: OwnedFd) -> io::Result<OwnedFd> {
@@ -23,6 +25,10 @@ pub fn read_on_thread(fd: OwnedFd) -> io::Result<OwnedFd> {
     std::thread::Builder::new().name("stdin".into()).spawn(move || {
         let mut buffer = vec![0; CHUNK];
         while wait_for_input(&fd, &theirs) {
+            if sys::is_in_background_of(fd.as_fd()) {
+                std::thread::sleep(BACKGROUND_PAUSE);
+                continue;
+            }
             match rustix::io::read(&fd, &mut buffer) {
                 Ok(count) if count > 0 && theirs.write_all(&buffer[..count]).is_ok() => {}
                 Err(Errno::AGAIN | Errno::INTR) => {}

@@ -3,7 +3,7 @@
 
 use crate::support::*;
 
-const WATCHED: &str = "--dialect mcp --metrics 0 --log-level info";
+const SCRAPED: &str = "--dialect mcp --metrics 0 --log-level info";
 
 fn wait_for_backpressure(run: &Run, direction: &str) {
     wait_until("backpressure", || run.metric("backpressure_seconds_total", direction) > 0.0);
@@ -13,7 +13,7 @@ fn wait_for_backpressure(run: &Run, direction: &str) {
 fn a_flood_at_a_gateway_that_does_not_read_waits_and_loses_nothing() {
     let script = r#"seq -f "{\"jsonrpc\":\"2.0\",\"method\":\"n\",\"params\":[%.0f,\"$(fill 900)\"]}" 60000"#;
     on_each_wiring(|wiring| {
-        let mut run = pipeward(&format!("{WATCHED} --max-queue 1MiB"), script).wired(wiring).start();
+        let mut run = pipeward(&format!("{SCRAPED} --max-queue 1MiB"), script).wired(wiring).start();
         wait_for_backpressure(&run, "to_gateway");
         assert!(run.metric("queue_bytes", "to_gateway") < 1.5e6);
         assert_eq!(run.metric("children", "blocked"), 1.0);
@@ -48,7 +48,7 @@ fn a_line_that_never_ends_takes_bounded_memory() {
 fn a_full_queue_to_the_gateway_does_not_stop_requests() {
     on_each_wiring(|wiring| {
         let script = r#"yes '{"jsonrpc":"2.0","method":"n"}' & head -n 1 | wc -c >&3; pause"#;
-        let mut run = pipeward(&format!("{WATCHED} --max-queue 64KiB"), script).wired(wiring).start();
+        let mut run = pipeward(&format!("{SCRAPED} --max-queue 64KiB"), script).wired(wiring).start();
         wait_for_backpressure(&run, "to_gateway");
         let request = large_call(1, 3 << 20);
         run.send(&request);
@@ -60,7 +60,7 @@ fn a_full_queue_to_the_gateway_does_not_stop_requests() {
 fn a_full_queue_to_the_child_does_not_stop_answers() {
     on_each_wiring(|wiring| {
         let mut run =
-            pipeward(&format!("{WATCHED} --max-queue 64KiB"), "pause; large 1 3000000; echo; pause")
+            pipeward(&format!("{SCRAPED} --max-queue 64KiB"), "pause; large 1 3000000; echo; pause")
                 .wired(wiring)
                 .start();
         run.send(large_call(1, 1 << 20));

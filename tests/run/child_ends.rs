@@ -79,6 +79,7 @@ fn a_command_that_cannot_start_is_explained() {
         ("./plain", 126, "permission denied"),
         ("./crlf", 127, "CRLF"),
         ("npx server --token SECRET", 127, "separate words"),
+        ("https://user:SECRET@host/mcp", 127, "not a URL"),
         ("TOKEN=SECRET", 127, "put `env` in front"),
     ];
     on_each_wiring(|wiring| {

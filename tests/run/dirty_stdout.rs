@@ -26,6 +26,7 @@ fn text_and_json_without_an_envelope_go_to_stderr() {
         "{\"level\":\"info\",\"id\":1,\"msg\":\"handling\"}\n",
         "{\"level\":\"error\",\"id\":1,\"error\":\"retrying\"}\n",
         "{\"method\":\"GET\",\"id\":1}\n",
+        "{\"id\":1,\"error\":\"upstream 503, retrying\"}\n",
         "42\n",
         "\"text\"\n",
         "[]\n",
@@ -85,7 +86,7 @@ fn a_logged_copy_does_not_make_two_answers() {
 
 #[test]
 fn a_logged_copy_of_the_gateways_answer_is_not_taken_for_the_childs() {
-    let script = r#"read a; echo '{"jsonrpc":"2.0","id":1,"method":"roots/list"}'; read -r roots; echo "got $roots"; answer 1"#;
+    let script = r#"read a; echo '{"jsonrpc":"2.0","id":1,"method":"roots/list"}'; read -r roots; echo "got $roots" | sed "s/,/, /g"; printf Loading...; answer 1"#;
     let mut run = pipeward("", script).start();
     run.send(call(1));
     assert_eq!(run.receive()["method"], "roots/list");
@@ -119,6 +120,9 @@ fn a_response_with_no_newline_is_delivered_while_the_child_lives() {
 #[test]
 fn a_response_that_cannot_be_understood_fails_its_request() {
     let broken = [
+        "{\"error\":{\"message\":\"two\nlines\"},\"id\":1,\"jsonrpc\":\"2.0\"}\n",
+        "{'jsonrpc': '2.0', 'id': 1, 'result': {}}\n",
+        "{\"id\":1,\"result\":{}}\n",
         "{\"jsonrpc\":\"2.0\",\"id\":1,\"result\":{\"text\":\"two\nlines\"}}\n",
         "{\"jsonrpc\":\"2.0\",\"id\":1,\"result\":None}\n",
         "{\"jsonrpc\":\"2.0\",\"id\":1,\"result\":{\n",
@@ -167,4 +171,17 @@ fn what_the_gateway_sends_reaches_the_child_as_it_is() {
     run.failure(1, "child_exited");
     run.failure(2, "child_exited");
     assert_eq!(run.file("input"), input);
+}
+
+#[test]
+fn no_part_of_a_broken_message_passes_for_one() {
+    let finished = printing(
+        "--dialect jsonrpc",
+        "{\n\"jsonrpc\":\"2.0\",\"id\":1,\"result\":[\n{\"a\":1}\n],\"x\":\"cut",
+    );
+    assert!(
+        finished.stdout.contains("child_exited") && finished.stdout.lines().count() == 1,
+        "{}",
+        finished.stdout
+    );
 }

@@ -105,3 +105,39 @@ fn in_raw_a_closed_stdout_is_passed_on_and_a_lost_reader_costs_only_stdout() {
         assert_eq!(run.wait().end(), "exit 0");
     });
 }
+
+#[test]
+fn a_message_before_the_gateway_speaks_spoils_nothing() {
+    let early = r#"{"jsonrpc":"2.0","method":"hello"}"#;
+    let options = "--framing content-length --child-framing content-length --log-level info";
+    let mut run = pipeward(options, "cat early; cat >/dev/null; cat late")
+        .file("early", framed(early))
+        .file("late", framed(answer(1)))
+        .start();
+    assert_eq!(run.out().until(b"}"), framed(early).as_bytes());
+    run.write(framed(call(1)));
+    let finished = run.finish();
+    assert_eq!(finished.stdout, framed(answer(1)));
+    assert!(finished.stderr.contains("the dialect is mcp"));
+
+    let mut run = pipeward("", "cat early; read a; answer 1").file("early", early).start();
+    run.out().until(b"}");
+    run.send(call(1));
+    let rest = run.finish().stdout;
+    assert!(rest.starts_with('\n') && !rest.contains("error"), "{rest}");
+}
+
+#[test]
+fn a_command_with_no_input_outlives_the_rest_of_its_pipeline() {
+    let mut run = pipeward(
+        "--grace 0s --log-level info",
+        "trap '' PIPE; while echo line; do :; done; report lost; pause",
+    )
+    .start();
+    run.eof();
+    run.out().line();
+    run.stdout = None;
+    assert_eq!(run.side.line(), "lost");
+    run.resume();
+    assert!(!run.wait().stderr.contains("stopping"));
+}

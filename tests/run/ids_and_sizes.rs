@@ -191,3 +191,13 @@ fn an_id_too_long_to_keep_is_refused() {
         run.failure(json!(null), "too_large")["message"].as_str().unwrap().contains("id is over the limit")
     );
 }
+
+#[test]
+fn a_message_that_does_not_fit_in_memory_fails_alone() {
+    let gateway = r#"ulimit -v 200000; exec "$PIPEWARD" run --max-to-child 1GiB -- sh -c "$PRELUDE serve""#;
+    let mut run = setup("sh").args(&["-c", gateway]).start();
+    run.send(large_call(1, 150 << 20));
+    assert!(run.failure(1, "too_large")["message"].as_str().unwrap().contains("does not fit in the memory"));
+    run.send(call(2));
+    assert_eq!(run.receive(), answer(2));
+}

@@ -1,11 +1,14 @@
 //! `pipeward run` on real processes, pipes and sockets. Most children are short shell scripts.
 
+mod agents;
 mod backpressure;
 mod child_ends;
 mod command_line;
 mod dirty_stdout;
+mod events;
 mod framing;
 mod ids_and_sizes;
+mod liveness;
 mod processes;
 mod real_client;
 mod stdio;

@@ -316,3 +316,25 @@ fn disabled_it_becomes_the_command() {
     let finished = run.wait();
     assert_eq!((finished.end().as_str(), finished.stdout.as_str()), ("exit 4", "banner\n"));
 }
+
+#[test]
+fn a_stopped_sibling_in_a_shared_group_is_not_hung_up_on() {
+    let gateway = r#"PW=$!; (read _ <&3) & echo $! >&3; wait $PW; echo left >&3; wait"#;
+    let mut run = under_shell("", "serve", gateway).start();
+    let sibling = run.pids()[0];
+    run.send(call(1));
+    run.receive();
+    signal(sibling, Signal::STOP);
+    wait_until("the stop", || proc_field(sibling, "State").starts_with('T'));
+    run.eof();
+    assert_eq!(run.side.line(), "left");
+    assert!(proc_field(sibling, "State").starts_with('T'));
+}
+
+#[test]
+fn a_gateway_that_dies_before_it_speaks_leaves_no_child() {
+    let mut run = pipeward("--grace 50ms", "report ready; pause").start();
+    run.side.line();
+    run.stdout = None;
+    assert_eq!(run.finish().end(), "signal 15");
+}

@@ -180,7 +180,7 @@ impl<O: Observer> Relay<O> {
         }
         if let Some((why, cause)) = stop {
             self.books.lanes[ToChild].refusing = Some(cause);
-            self.stop_child(why, true, now);
+            self.stop_child(&why, true, now);
         }
     }
 }

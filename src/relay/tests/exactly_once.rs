@@ -1,13 +1,14 @@
 //! Under any order of events, each request is answered once and `delivered: false` is true.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
 use super::sim::{Sim, answer, call, settings};
 use crate::relay::Direction::{ToChild, ToGateway};
-use crate::relay::{DialectChoice, Settings};
+use crate::relay::{DialectChoice, OnStall, Settings, Timeouts};
 use crate::sys::Status;
 use crate::wire::testing::seeded;
 
@@ -166,9 +167,11 @@ proptest! {
     #![proptest_config(seeded(500))]
 
     #[test]
-    fn each_request_is_answered_exactly_once(steps in proptest::collection::vec(step(), 0..80), max_queue in prop_oneof![Just(1usize), 500..20_000usize], auto: bool) {
+    fn each_request_is_answered_exactly_once(steps in proptest::collection::vec(step(), 0..80), max_queue in prop_oneof![Just(1usize), 500..20_000usize], auto: bool, stall in proptest::option::of(100..2000u64), request in proptest::option::of(100..2000u64), kill: bool) {
         let dialect = if auto { DialectChoice::Auto } else { DialectChoice::Fixed(crate::dialect::ALL[0]) };
-        let mut sim = Sim::new(Settings { dialect, max_queue, max_to_child: LIMIT as u64, max_to_gateway: LIMIT as u64, ..settings() });
+        let timeouts = Timeouts { stall: stall.map(Duration::from_millis), busy: None, request: request.map(Duration::from_millis) };
+        let on_stall = if kill { OnStall::Kill } else { OnStall::Fail };
+        let mut sim = Sim::new(Settings { dialect, timeouts, on_stall, max_queue, max_to_child: LIMIT as u64, max_to_gateway: LIMIT as u64, ..settings() });
         (sim.pipe_capacity, sim.gateway_appetite) = (300, 0);
         let mut world = World { sim, sent: 0, cancelled: BTreeSet::new(), read: Vec::new(), answered: BTreeSet::new(), gateway_ended: false, stdout_closed: false, exited: false };
         for step in steps.into_iter().chain([Step::ChildExits, Step::GatewayReads(1 << 30), Step::Wait(2000)]) {

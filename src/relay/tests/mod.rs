@@ -1,5 +1,7 @@
 //! The relay on a simulated clock, between a simulated gateway and child.
 
 mod exactly_once;
+mod liveness;
 mod sim;
 mod timing;
+mod turns;

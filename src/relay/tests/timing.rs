@@ -39,6 +39,7 @@ fn leaves_after(sim: &mut Sim, millis: u64) {
 #[test]
 fn a_quiet_relay_sets_no_timer() {
     let mut sim = with_open_call(settings());
+    assert!(!sim.is_asleep());
     sim.child_sends(answer(1));
     assert!(sim.is_asleep());
 }
@@ -251,4 +252,31 @@ fn past_the_cap_on_open_requests_new_ones_are_refused() {
     let refused = sim.received();
     assert_eq!((refused.len(), &refused[0]["id"]), (1, &json!(200_000)));
     assert_eq!(refused[0]["error"]["data"], json!({"reason": "overloaded", "delivered": false}));
+}
+
+#[test]
+fn a_good_answer_that_is_held_up_by_the_gateway_still_counts() {
+    let mut sim = with_open_call(Settings { max_queue: 1, ..settings() });
+    sim.gateway_appetite = 0;
+    sim.write(
+        ToGateway,
+        "{\"jsonrpc\":\"2.0\",\"method\":\"n\"}\nsending {\"jsonrpc\":\"2.0\",\"id\":1,\"result\":{\"te...\n",
+    );
+    sim.child_sends(answer(1));
+    sim.wait(60_000);
+    sim.gateway_appetite = usize::MAX;
+    sim.run();
+    assert_eq!(sim.received()[1..], [answer(1)]);
+}
+
+#[test]
+fn a_signal_that_the_session_outlived_cuts_no_output_short() {
+    let mut sim = with_open_call(settings());
+    sim.relay.told_to_end(sim.now());
+    sim.wait(10);
+    sim.gateway_sends(call(2));
+    sim.gateway_appetite = 0;
+    sim.child_exits(Status::Code(0));
+    sim.wait(60_000);
+    assert!(!sim.has_left());
 }

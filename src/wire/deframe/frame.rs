@@ -13,7 +13,7 @@ pub enum Frame {
     Ending(Span),
     /// What began like JSON is not. The envelopes hold what came before the fault, and the bytes
     /// follow as `Text`.
-    Broken,
+    Broken { glued: bool },
     /// The start of a JSON value that the end of the stream cut off.
     Fragment(Span),
     /// A value over the size limit. Its bytes are gone, and the envelopes hold what it said.
@@ -27,6 +27,8 @@ pub struct Message {
     pub value: Span,
     /// Other text shares its line.
     pub glued: bool,
+    /// It lay inside something that turned out not to be JSON, so it may be a mere part of a message.
+    pub salvaged: bool,
     /// The value has line breaks in it.
     pub multiline: bool,
     /// `whole` ends with a newline.

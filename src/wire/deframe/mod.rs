@@ -90,11 +90,8 @@ impl Deframer {
 
     /// Where to read to. All frames must have been taken since the last read.
     pub fn room(&mut self) -> &mut [u8] {
-        if self.buffer.make_room(self.start).is_err() && self.state == State::Value {
-            self.begin_discarding(self.cursor - self.candidate.value_start);
-            // With nothing to keep, this needs no memory.
-            let _ = self.buffer.make_room(self.start);
-        }
+        // Only a long value needs new memory, and `in_value` has seen to that.
+        let _ = self.buffer.make_room(self.start);
         self.buffer.room()
     }
 
@@ -285,6 +282,7 @@ impl Deframer {
             whole: self.candidate.whole_start..end,
             value: self.candidate.value_start..value_end,
             glued,
+            salvaged: self.retries.count > 0,
             multiline: self.candidate.multiline,
             terminated: end > padded_end,
             declared_rightly: body_end.map(|body_end| body_end == end),

@@ -27,7 +27,7 @@ impl Transcript {
                 }
                 Frame::Text(span) => self.join("text ", &text(span)),
                 Frame::Ending(span) => self.join("ending ", &text(span)),
-                Frame::Broken => self.0.push(format!("broken {id}")),
+                Frame::Broken { .. } => self.0.push(format!("broken {id}")),
                 Frame::Fragment(span) => self.0.push(format!("fragment {}", text(span))),
                 Frame::Oversize(over) => self.0.push(format!("oversize {} {id}", over.size)),
             }

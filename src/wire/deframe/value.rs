@@ -28,10 +28,14 @@ pub(super) struct Retries {
     /// The furthest position that a false start reached.
     reach: u64,
     /// The false starts that began before `reach`.
-    count: u32,
+    pub count: u32,
 }
 
 impl Deframer {
+    pub fn is_mid_value(&self) -> bool {
+        self.state == State::Value
+    }
+
     /// Whether a value is being discarded that has not been reported yet.
     pub fn is_discarding(&self) -> bool {
         matches!(self.state, State::Value | State::Skip)
@@ -70,7 +74,11 @@ impl Deframer {
         (at_line_start || candidate.body_end.is_some()) && !declared_more
     }
 
-    pub(super) fn begin_discarding(&mut self, limit: u64) {
+    fn reached(&self, limit: u64) -> Frame {
+        Frame::Oversize(Oversize { size: limit, growing: true, limit, glued: self.candidate.glued })
+    }
+
+    fn begin_discarding(&mut self, limit: u64) {
         self.candidate.discarding.get_or_insert(limit);
         self.start = self.cursor;
     }
@@ -88,12 +96,7 @@ impl Deframer {
             if self.cursor < cap {
                 stop = stop.min(cap);
             } else if peeking {
-                return Some(Frame::Oversize(Oversize {
-                    size: self.limit,
-                    growing: true,
-                    limit: self.limit,
-                    glued: self.candidate.glued,
-                }));
+                return Some(self.reached(self.limit));
             } else {
                 self.begin_discarding(self.limit);
             }
@@ -109,6 +112,12 @@ impl Deframer {
         }
         if self.candidate.discarding.is_some() {
             self.start = self.cursor;
+        } else if self.buffer.make_room(self.start).is_err() {
+            let held = self.cursor - self.candidate.value_start;
+            if peeking {
+                return Some(self.reached(held));
+            }
+            self.begin_discarding(held);
         }
         if self.settling && (self.awaits_next_line() || (self.ended && self.candidate.multiline)) {
             return self.give_up(self.cursor);
@@ -174,6 +183,6 @@ impl Deframer {
             self.line_end = self.cursor;
         }
         self.state = State::Text;
-        Some(Frame::Broken)
+        Some(Frame::Broken { glued: candidate.glued })
     }
 }

@@ -19,6 +19,9 @@ pub use self::stream::Stream;
 /// How long a condition may take before the test fails. No passing test waits for it.
 pub const PATIENCE: Duration = Duration::from_secs(60);
 
+/// Options that let a test ask for pages and events.
+pub const WATCHED: &str = "--metrics 0 --log-level info --journal journal";
+
 pub struct Run {
     pub process: Child,
     pub stdin: Option<Stream>,
@@ -123,6 +126,35 @@ impl Run {
             .unwrap()
             .parse()
             .unwrap()
+    }
+
+    pub fn status(&self) -> Value {
+        serde_json::from_str(&self.get("/status").1).unwrap()
+    }
+
+    /// Waits for what `/healthz` says, such as `idle` or `stalled: silent`.
+    #[track_caller]
+    pub fn wait_for_state(&self, state: &str) {
+        wait_until(state, || self.get("/healthz").1.trim() == state);
+    }
+
+    /// The first event of a kind in the file `journal`, once there is one.
+    #[track_caller]
+    pub fn event(&self, kind: &str) -> Value {
+        let find = || {
+            self.file("journal")
+                .lines()
+                .filter_map(|line| serde_json::from_str::<Value>(line).ok())
+                .find(|record| record["event"] == kind)
+        };
+        wait_for(kind, find)
+    }
+
+    /// Waits until pipeward has been up for this much longer. Only for showing that something does not happen.
+    pub fn outlast(&self, millis: u64) {
+        let uptime = || self.status()["uptime_ms"].as_u64().unwrap();
+        let until = uptime() + millis;
+        wait_until("time to pass", || uptime() >= until);
     }
 
     /// The most memory that pipeward has held.

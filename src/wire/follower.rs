@@ -1,0 +1,48 @@
+//! Keeps track of whether a stream that is passed on untouched is in the middle of a JSON object.
+
+use std::sync::LazyLock;
+
+use super::Fields;
+use super::scan::{Scanner, Step};
+
+static NO_FIELDS: LazyLock<Fields> = LazyLock::new(|| Fields::new(&[]));
+
+#[derive(Debug, Default)]
+pub struct Follower(Option<Box<Scanner>>);
+
+impl Follower {
+    pub fn is_inside(&self) -> bool {
+        self.0.is_some()
+    }
+
+    pub fn follow(&mut self, mut bytes: &[u8]) {
+        loop {
+            if !self.is_inside() {
+                let Some(start) = memchr::memchr(b'{', bytes) else { return };
+                bytes = &bytes[start..];
+                self.0 = Some(Box::new(Scanner::new(&NO_FIELDS)));
+            }
+            let Some(end) = self.finish(bytes) else { return };
+            bytes = &bytes[end..];
+        }
+    }
+
+    /// How many of `bytes` belong to the current object, if it ends or breaks within them.
+    pub fn finish(&mut self, bytes: &[u8]) -> Option<usize> {
+        let scanner = self.0.as_mut()?;
+        let mut offset = 0;
+        for line in bytes.split_inclusive(|&byte| byte == b'\n') {
+            let end = match scanner.feed(line) {
+                Step::Done(end) | Step::Broken(end) => end,
+                Step::More if line.ends_with(b"\n") && scanner.in_string() => line.len(),
+                Step::More => {
+                    offset += line.len();
+                    continue;
+                }
+            };
+            self.0 = None;
+            return Some(offset + end);
+        }
+        None
+    }
+}
