@@ -2,13 +2,11 @@
 import assert from "node:assert/strict";
 import { writeFileSync } from "node:fs";
 import { join } from "node:path";
-import { describe, test } from "node:test";
-import { PATIENCE_MS, until, wrap } from "../support/harness.js";
-import { descendants, survivors } from "../support/processes.js";
+import { describe } from "node:test";
+import { scenario, until, wrap } from "../support/harness.js";
+import { descendants, killAll, survivors } from "../support/processes.js";
 import { CLIENTS } from "./clients.js";
 import { command, SERVERS, withSession } from "./session.js";
-
-const scenario = (name, body) => test(name, { timeout: PATIENCE_MS }, body);
 
 async function failure(promise, reason) {
   const error = await promise.then(
@@ -78,7 +76,7 @@ for (const kind of CLIENTS) {
         await session.call({ name: "start-daemon" });
         return descendants();
       });
-      t.after(() => survivors(tree).forEach(({ pid }) => process.kill(pid, "SIGKILL")));
+      t.after(() => killAll(tree));
       assert.ok(tree.some(({ program }) => program === "sleep"));
       await until("the tree is gone", () => survivors(tree).length === 0);
     });

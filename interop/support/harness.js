@@ -2,11 +2,19 @@
 import { mkdtempSync, rmSync } from "node:fs";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
+import { test } from "node:test";
 import { setTimeout as sleep } from "node:timers/promises";
 
 /** Far above any honest wait on a loaded machine: it only turns a hang into a failure. */
 export const PATIENCE_MS = 60_000;
 const POLL_MS = 25;
+
+/**
+ * A test that fails rather than hangs.
+ * @param {string} name
+ * @param {(t: import("node:test").TestContext) => Promise<void>} body
+ */
+export const scenario = (name, body) => test(name, { timeout: PATIENCE_MS }, body);
 
 /**
  * @param {string[]} command

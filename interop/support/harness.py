@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -12,8 +12,8 @@ PATIENCE_S = 60
 POLL_S = 0.025
 
 
-def wrap(command: list[str]) -> list[str]:
-    return [os.environ["PIPEWARD"], "run", "--", *command]
+def wrap(command: list[str], options: Sequence[str] = ()) -> list[str]:
+    return [os.environ["PIPEWARD"], "run", *options, "--", *command]
 
 
 def run(scenario: Coroutine[Any, Any, T]) -> T:

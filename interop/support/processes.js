@@ -33,3 +33,14 @@ export function survivors(tree) {
     tree.some(({ pid, started }) => pid === now.pid && started === now.started),
   );
 }
+
+/** @param {Process[]} tree */
+export function killAll(tree) {
+  for (const { pid } of survivors(tree)) {
+    try {
+      process.kill(pid, "SIGKILL");
+    } catch {
+      // It ended with its parent.
+    }
+  }
+}

@@ -1,0 +1,21 @@
+// A mock of someone's HTTP API.
+import { once } from "node:events";
+import { createServer } from "node:http";
+import { json } from "node:stream/consumers";
+
+/**
+ * Takes JSON posts on loopback until the test ends, and returns the base URL.
+ * @param {import("node:test").TestContext} t
+ * @param {(path: string, body: any, response: import("node:http").ServerResponse) => void} answer
+ */
+export async function serve(t, answer) {
+  const server = createServer((request, response) =>
+    json(request).then(
+      (body) => answer(String(request.url).split("?")[0], body, response),
+      () => response.writeHead(400).end(),
+    ),
+  );
+  await once(server.listen(0, "127.0.0.1"), "listening");
+  t.after(() => server.close().closeAllConnections());
+  return `http://127.0.0.1:${/** @type {import("node:net").AddressInfo} */ (server.address()).port}`;
+}
