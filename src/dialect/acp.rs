@@ -1,5 +1,5 @@
 //! The Agent Client Protocol. In version 1 a turn lasts while `session/prompt` is open. In version 2 that
-//! is answered at once, and the turn lasts from the state `running` to `idle`.
+//! is answered at once, and the turn lasts until the state `idle`.
 
 use std::sync::LazyLock;
 
@@ -9,6 +9,8 @@ use crate::wire::{Envelope, Fields, METHOD, watch};
 watch! {
     VERSION = ["params", "protocolVersion"];
     SESSION = ["params", "sessionId"];
+    ACCEPTED_MESSAGE = ["result", "messageId"];
+    STOP_REASON = ["result", "stopReason"];
     UPDATE = ["params", "update", "sessionUpdate"];
     TOOL_CALL = ["params", "update", "toolCallId"];
     COMPACTION = ["params", "update", "compactionId"];
@@ -43,6 +45,11 @@ impl Dialect for Acp {
         let mut meaning = Meaning { topic: envelope.get(SESSION), ..Meaning::default() };
         match (direction, heading.kind, envelope.text(METHOD).as_deref()) {
             (Direction::ToChild, Kind::Request, Some(b"session/prompt")) => meaning.class = Class::Prompt,
+            (Direction::ToGateway, Kind::Response, _)
+                if envelope.has(ACCEPTED_MESSAGE) && !envelope.has(STOP_REASON) =>
+            {
+                meaning.effects.push(Effect::TurnAccepted("session/prompt", None))
+            }
             // A person logs in, for as long as that takes.
             (Direction::ToChild, Kind::Request, Some(b"authenticate")) => meaning.class = Class::Unhurried,
             (Direction::ToGateway, Kind::Notification, Some(b"session/update")) => {

@@ -58,9 +58,15 @@ const COMPACTION: Value<'static> = Value(b"compaction");
 struct Claude {
     /// As JSON text.
     session: Option<Vec<u8>>,
-    /// A `user` line that repeats a uuid is ignored, and starts no turn.
+    /// The uuids of the prompts of this turn, and of earlier ones. One that is repeated starts no turn.
     prompts: Recent,
+    past_prompts: Recent,
+    /// The background tasks, and those among them that earlier turns left. What the latter do is no
+    /// progress of this turn.
     tasks: Recent,
+    older_tasks: Recent,
+    /// The tool calls of this turn, which its own subagents name as their parent.
+    tools: Recent,
 }
 
 impl Dialect for Claude {
@@ -97,27 +103,38 @@ impl Dialect for Claude {
         }
         meaning.topic = Some(SOLE_TOPIC);
         let effects = &mut meaning.effects;
-        let in_subagent = envelope.get(PARENT_TOOL).is_some_and(|parent| parent != Value::NULL);
+        let set = |field| envelope.get(field).filter(|&value| value != Value::NULL);
         match (direction, envelope.text(TYPE).as_deref().unwrap_or_default()) {
             (_, b"control_cancel_request") => effects.extend(envelope.get(REQUEST_ID).map(Effect::Cancel)),
             (Direction::ToChild, b"user")
-                if envelope.get(UUID).is_none_or(|uuid| uuid == Value::NULL || self.prompts.insert(uuid)) =>
+                if !set(UUID).is_some_and(|uuid| self.past_prompts.contains(uuid)) =>
             {
-                effects.push(Effect::Turn(None))
+                set(UUID).map(|uuid| self.prompts.insert(uuid));
+                effects.push(Effect::Turn(None));
             }
             (Direction::ToChild, _) => {}
-            (_, b"result") => effects.push(Effect::TurnEnded),
+            (_, b"result") => {
+                self.past_prompts.absorb(&mut self.prompts);
+                self.older_tasks = self.tasks.clone();
+                self.tools.clear();
+                effects.extend([Effect::TurnEnded, Effect::Background(!self.tasks.is_empty())]);
+            }
             (_, b"system") => self.read_system(envelope, &mut meaning),
             // The API sends these while it has nothing to say.
             (_, b"stream_event") if envelope.text(EVENT_TYPE).as_deref() == Some(b"ping") => {}
-            (_, b"assistant" | b"user" | b"stream_event") if in_subagent => {
-                effects.extend([Effect::Progress, Effect::Background(!self.tasks.is_empty())])
-            }
             (_, kind @ (b"assistant" | b"user" | b"stream_event")) => {
-                effects.extend((kind == b"assistant").then_some(Effect::Turn(None)));
-                effects.push(Effect::Progress);
-                effects.extend(envelope.all(TOOL_USE).map(|id| Effect::Tool(id, true)));
-                effects.extend(envelope.all(TOOL_RESULT).map(|id| Effect::Tool(id, false)));
+                let parent = set(PARENT_TOOL);
+                if parent.is_none_or(|parent| self.older_tasks.is_empty() || self.tools.contains(parent)) {
+                    effects.extend((kind == b"assistant" && parent.is_none()).then_some(Effect::Turn(None)));
+                    effects.push(Effect::Progress);
+                    envelope.all(TOOL_USE).for_each(|id| _ = self.tools.insert(id));
+                }
+                if parent.is_some() {
+                    effects.push(Effect::Background(!self.tasks.is_empty()));
+                } else {
+                    effects.extend(envelope.all(TOOL_USE).map(|id| Effect::Tool(id, true)));
+                    effects.extend(envelope.all(TOOL_RESULT).map(|id| Effect::Tool(id, false)));
+                }
             }
             _ => {}
         }
@@ -168,7 +185,9 @@ impl Claude {
             }
             subtype if subtype.starts_with(b"task_") || subtype == b"background_tasks_changed" => {
                 self.follow_tasks(subtype, envelope);
-                effects.extend([Effect::Progress, Effect::Background(!self.tasks.is_empty())]);
+                let of_this_turn = envelope.get(TASK).is_some_and(|task| !self.older_tasks.contains(task));
+                effects.extend(of_this_turn.then_some(Effect::Progress));
+                effects.push(Effect::Background(!self.tasks.is_empty()));
             }
             _ => {}
         }

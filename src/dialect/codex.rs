@@ -14,6 +14,7 @@ watch! {
     LSP_PROCESS = ["params", "processId"];
     THREAD = ["params", "threadId"];
     TURN = ["params", "turn", "id"];
+    ITEM_TURN = ["params", "turnId"];
     ACCEPTED_TURN = ["result", "turn", "id"];
     ITEM = ["params", "item", "id"];
     ITEM_TYPE = ["params", "item", "type"];
@@ -51,7 +52,7 @@ const NOT_TOOLS: [&str; 8] = [
 
 #[derive(Default)]
 struct Codex {
-    /// A turn may end before the request that started it is answered.
+    /// A command may outlive its turn. Its output is then no progress of the next one.
     ended_turns: Recent,
 }
 
@@ -77,7 +78,8 @@ impl Dialect for Codex {
             envelope.get(THREAD)
         };
         let mut meaning = Meaning { topic, ..Meaning::default() };
-        if direction == Direction::ToChild || heading.kind == Kind::Request {
+        let of_ended_turn = envelope.get(ITEM_TURN).is_some_and(|turn| self.ended_turns.contains(turn));
+        if direction == Direction::ToChild || heading.kind == Kind::Request || of_ended_turn {
             return meaning;
         }
         let tool = |id: Field, kind: Field, open| {
@@ -90,10 +92,9 @@ impl Dialect for Codex {
         };
         let effects = &mut meaning.effects;
         match heading.method.and_then(|method| method.text()).as_deref().unwrap_or_default() {
-            b"" => {
-                let accepted = envelope.get(ACCEPTED_TURN).filter(|&turn| !self.ended_turns.contains(turn));
-                effects.extend(accepted.map(|turn| Effect::TurnAccepted("turn/start", turn)));
-            }
+            b"" => effects.extend(
+                envelope.get(ACCEPTED_TURN).map(|turn| Effect::TurnAccepted("turn/start", Some(turn))),
+            ),
             // `exec` always goes on to a turn, so a death just after `thread.started` is one mid-turn.
             b"turn/started" | b"thread.started" | b"turn.started" => {
                 effects.extend([Effect::Turn(envelope.get(TURN)), Effect::Progress])

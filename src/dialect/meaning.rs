@@ -94,8 +94,9 @@ pub enum Effect<'a> {
     Progress,
     /// A turn is under way on this topic, perhaps with an id. If one was already, this is the same one.
     Turn(Option<Value<'a>>),
-    /// If this answers a request with this method, a turn with this id is under way on that request's topic.
-    TurnAccepted(&'static str, Value<'a>),
+    /// If this answers a request with this method, a turn is under way on that request's topic, unless one
+    /// has ended there since the request.
+    TurnAccepted(&'static str, Option<Value<'a>>),
     TurnEnded,
     /// A tool call or compaction with this id, which explains silence on this topic, is open or not.
     Tool(Value<'a>, bool),

@@ -53,7 +53,7 @@ impl Profile {
     }
 
     /// Whether the first message in `direction`, which may be incomplete, marks this dialect.
-    pub fn is_marked_by(&'static self, direction: Direction, message: &[u8]) -> bool {
+    fn is_marked_by(&'static self, direction: Direction, message: &[u8]) -> bool {
         let test = if direction == Direction::ToChild { Some(self.opened_by) } else { self.announced_by };
         test.is_some_and(|test| wire::scan(message, &self.fields).iter().any(|envelope| test(&envelope)))
     }

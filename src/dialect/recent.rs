@@ -7,7 +7,7 @@ use crate::wire::{Key, Value};
 const CAPACITY: usize = 256;
 
 /// Holds the ids that were added last.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Recent(VecDeque<u64>);
 
 impl Recent {
@@ -32,6 +32,13 @@ impl Recent {
     pub fn remove(&mut self, id: Value<'_>) {
         let digest = Key::of(id).digest();
         self.0.retain(|&other| other != digest);
+    }
+
+    /// Moves all of `other` here.
+    pub fn absorb(&mut self, other: &mut Self) {
+        other.0.append(&mut self.0);
+        self.0 = std::mem::take(&mut other.0);
+        self.0.truncate(CAPACITY);
     }
 
     pub fn clear(&mut self) {

@@ -73,6 +73,7 @@ impl<O: Observer> Books<O> {
     /// Fails work that went, or was to go, in `direction`. It must no longer be in the ledger.
     pub(super) fn fail(&mut self, direction: Direction, work: Work, cause: &Rc<Cause>, delivered: bool) {
         self.observer.failure(cause.reason);
+        self.liveness.failed(&work.timing);
         self.unanswered += u64::from(direction == Direction::ToChild && work.class != Class::Standing);
         if delivered && !matches!(work.class, Class::Turn | Class::Background) {
             self.lanes[direction].ledger.remember(Key::of(Value(&work.id)), Late::Drop);

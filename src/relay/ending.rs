@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 use super::answers::{Backlog, Cause};
 use super::lane::{Mode, Outlet};
 use super::outbox::Ticket;
-use super::report::{Dropped, ExitCause, Obituary, Observer};
+use super::report::{Diagnosis, Dropped, ExitCause, Obituary, Observer};
+use super::work::PlainTurn;
 use super::{Action, Direction, Probe, Relay};
 use crate::dialect::{Exit, Reason};
 use crate::sys::{Status, signal_name};
@@ -62,8 +63,9 @@ pub struct Ending {
     exited_at: Option<Instant>,
     /// The next step of stopping the child, and when it is due.
     stop: Option<(StopStep, Instant)>,
-    /// Why, and whether that is the child's fault.
-    stop_reason: Option<(String, bool)>,
+    stop_reason: Option<String>,
+    /// If that is a stall or a timeout: what was open then, and how much pipeward had failed before.
+    pub given_up: Option<(Diagnosis, u64)>,
     abnormal: bool,
     reader_lost: bool,
     parent_exited: bool,
@@ -85,11 +87,6 @@ impl Ending {
 
     pub fn was_abnormal(&self) -> bool {
         self.abnormal
-    }
-
-    /// Whether the child is being stopped for a stall or a timeout.
-    pub fn is_giving_up(&self) -> bool {
-        matches!(self.stop_reason, Some((_, true)))
     }
 
     pub fn is_stopping(&self) -> bool {
@@ -145,11 +142,11 @@ impl<O: Observer> Relay<O> {
             // With no input at all, a command that has printed something is most likely in a shell's pipeline.
             let in_pipeline = self.books.profile.is_none() && self.inlets[ToGateway].last_read.is_some();
             if !in_pipeline || self.ending.parent_exited {
-                self.stop_child("its output has no reader", false, now);
+                self.stop_child("its output has no reader", now);
             }
         }
         if self.ending.parent_exited && self.goes_with_parent() {
-            self.stop_child("the parent process exited", false, now);
+            self.stop_child("the parent process exited", now);
         }
     }
 
@@ -203,10 +200,10 @@ impl<O: Observer> Relay<O> {
         cause
     }
 
-    pub(super) fn stop_child(&mut self, why: &str, at_fault: bool, now: Instant) {
+    pub(super) fn stop_child(&mut self, why: &str, now: Instant) {
         if self.ending.stop.is_none() && !self.ending.has_exited() {
             tracing::info!("stopping the child: {why}");
-            self.ending.stop_reason = Some((why.into(), at_fault));
+            self.ending.stop_reason = Some(why.into());
             self.ending.stop = Some((StopStep::CloseStdin, now + LAST_WORDS));
         }
     }
@@ -273,7 +270,7 @@ impl<O: Observer> Relay<O> {
         };
         let reason = if spawn_error.is_some() { Reason::SpawnFailed } else { Reason::ChildExited };
         let mut message = spawn_error.unwrap_or_else(|| describe(exit, uptime));
-        if let Some((why, _)) = &self.ending.stop_reason {
+        if let Some(why) = &self.ending.stop_reason {
             message = format!("{message}; pipeward stopped it because {why}");
         }
         let failure = Rc::new(Cause {
@@ -281,11 +278,13 @@ impl<O: Observer> Relay<O> {
             message: format!("{}: {message}", self.books.settings.name),
             exit: Some(exit),
         });
-        let diagnosis = self.diagnose(now);
-        if self.books.profile.is_none() {
+        let (diagnosis, before) =
+            self.ending.given_up.clone().unwrap_or_else(|| (self.diagnose(now), self.books.unanswered));
+        if self.books.profile.is_none()
+            || (self.books.plain_turn == PlainTurn::Presumed && cause == ExitCause::Clean)
+        {
             self.books.abandon(ToChild, now);
         }
-        let before = self.books.unanswered;
         self.books.lanes[ToChild].refusing = Some(failure.clone());
         self.books.fail_open(&failure, false, probe, now);
         self.close_output(ToChild, now);
@@ -293,7 +292,7 @@ impl<O: Observer> Relay<O> {
         let failed = self.books.unanswered - before;
         self.ending.unanswered_before = self.books.unanswered;
         self.ending.abnormal =
-            failed > 0 || self.ending.is_giving_up() || !self.was_expected(cause, exit.status);
+            failed > 0 || self.ending.given_up.is_some() || !self.was_expected(cause, exit.status);
         let obituary =
             Obituary { cause, exit, message, uptime, failed, abnormal: self.ending.abnormal, diagnosis };
         self.books.observer.exited(&obituary);

@@ -32,12 +32,15 @@ pub use self::lane::Both;
 use self::lane::{Inlet, Lane, Mode, Outlet};
 use self::liveness::Liveness;
 pub use self::mask::secrets_among;
+use self::outbox::Ticket;
+use self::report::Label;
 pub use self::report::{
     Diagnosis, Dropped, ExitCause, Obituary, Observer, Snapshot, Stall, StallCause, Stamp, State, WorkReport,
 };
 pub use self::settings::{DialectChoice, OnStall, Settings, Timeouts};
 use self::stray::Stray;
 use self::tail::Tail;
+use self::work::PlainTurn;
 pub use self::work::TURN;
 use crate::dialect::{self, Dialect, Profile};
 pub use crate::dialect::{Direction, Exit, Kind, Reason};
@@ -100,7 +103,9 @@ struct Books<O> {
     liveness: Liveness,
     /// The topics of failed turns.
     silenced: foldhash::HashSet<Key>,
-    plain_turn_opened: bool,
+    plain_turn: PlainTurn,
+    /// The topic and ticket of the last prompt that came while a turn was open.
+    follow_up: Option<(Label, Ticket)>,
     gateway_ended: bool,
     stray: Stray,
     tail: Tail,
@@ -135,7 +140,8 @@ impl<O: Observer> Relay<O> {
             books: Books {
                 liveness: Liveness::new(settings.timeouts, now),
                 silenced: Default::default(),
-                plain_turn_opened: false,
+                plain_turn: PlainTurn::Unopened,
+                follow_up: None,
                 gateway_ended: false,
                 settings,
                 observer,
@@ -207,8 +213,8 @@ impl<O: Observer> Relay<O> {
         if direction == Direction::ToChild {
             self.books.gateway_ended = true;
             self.books.abandon(Direction::ToGateway, now);
-            if self.books.profile.is_none() && !self.books.settings.has_headers() {
-                self.books.open_plain_turn(now);
+            if self.inlets[direction].mode != Mode::Framed && !self.books.settings.has_headers() {
+                self.books.open_plain_turn(PlainTurn::Presumed, now);
             }
         }
     }
@@ -226,7 +232,7 @@ impl<O: Observer> Relay<O> {
     }
 
     pub fn written(&mut self, direction: Direction, count: usize, now: Instant) {
-        let Books { lanes, observer, stamps, .. } = &mut self.books;
+        let Books { lanes, observer, stamps, follow_up, .. } = &mut self.books;
         let lane = &mut lanes[direction];
         let remember = direction == Direction::ToChild && lane.ledger.len() > 0;
         observer.written(direction, count);
@@ -237,7 +243,7 @@ impl<O: Observer> Relay<O> {
         });
         if direction == Direction::ToGateway {
             self.ending.last_write = Some(now);
-            if lanes[Direction::ToChild].ledger.len() == 0 {
+            if lanes[Direction::ToChild].ledger.len() == 0 && follow_up.is_none() {
                 lanes[Direction::ToChild].outbox.forget_written();
             }
         }
@@ -255,6 +261,7 @@ impl<O: Observer> Relay<O> {
             self.review_input(direction, now);
         }
         self.review_suspects(now);
+        self.books.review_follow_up(probe, now);
         let liveness = self.review_liveness(probe, now);
         self.review_ending(probe, now);
         for direction in Direction::ALL {

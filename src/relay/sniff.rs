@@ -4,14 +4,17 @@ use std::time::{Duration, Instant};
 
 use super::lane::Mode;
 use super::report::Observer;
+use super::work::PlainTurn;
 use super::{Direction, Relay};
-use crate::dialect::{self, Profile};
-use crate::wire::{Frame, JSONRPC};
+use crate::dialect::{self, Kind, Profile};
+use crate::wire::{self, Frame, JSONRPC};
 
 /// How long the child's output waits for the gateway's first message.
 const OUTPUT_WAIT: Duration = Duration::from_millis(100);
 /// More output than this does not wait, or a child that streams would be throttled.
 const MAX_HELD: u64 = 1 << 20;
+/// Blank lines in this much of the output do not count as the first line.
+const MAX_BLANKS: u64 = 64;
 /// How long the gateway may pause in something that has not yet shown itself to be JSON-RPC.
 const INPUT_WAIT: Duration = Duration::from_secs(1);
 
@@ -31,7 +34,7 @@ impl<O: Observer> Relay<O> {
             }
             (Mode::Raw, _) => {
                 if direction == Direction::ToChild && !inlet.deframer.pending().is_empty() {
-                    self.books.open_plain_turn(now);
+                    self.books.open_plain_turn(PlainTurn::Certain, now);
                 }
                 self.pass_pending(direction, u64::MAX);
             }
@@ -49,12 +52,15 @@ impl<O: Observer> Relay<O> {
             Direction::ToChild if inlet.deframer.envelopes().iter().any(|envelope| envelope.has(JSONRPC)) => {
                 None
             }
+            // A plain prompt is followed by EOF, so it needs no deadline.
+            Direction::ToChild if self.books.profile.is_some_and(Profile::takes_plain_prompt) => None,
             Direction::ToChild => inlet.quiet_for(INPUT_WAIT),
         }
     }
 
     fn sniff_gateway(&mut self, now: Instant) {
         loop {
+            let is_overdue = self.sniff_deadline(Direction::ToChild).is_some_and(|due| due <= now);
             let deframer = &mut self.inlets[Direction::ToChild].deframer;
             let first = match deframer.peek() {
                 Some(Frame::Text(span)) if deframer.bytes(span.clone()).trim_ascii().is_empty() => {
@@ -65,20 +71,22 @@ impl<O: Observer> Relay<O> {
                     continue;
                 }
                 Some(Frame::Message(message)) if !message.glued => deframer.bytes(message.value),
-                Some(Frame::Oversize(_)) => {
+                None if !is_overdue => return self.hold_output(now),
+                None | Some(Frame::Oversize(_)) => {
                     let pending = deframer.bytes(deframer.pending());
                     &pending[memchr::memchr2(b'{', b'[', pending).unwrap_or(0)..]
                 }
                 Some(_) => b"",
-                None if self.sniff_deadline(Direction::ToChild).is_some_and(|due| due <= now) => b"",
-                None => return self.hold_output(now),
             };
             let Some(profile) = self.books.profile.filter(|profile| profile.takes_plain_prompt()) else {
                 let profile = dialect::detect(Direction::ToChild, first);
                 return self.decide(profile, now);
             };
             // The dialect is known, and the question is only whether this is a plain prompt.
-            let framed = self.books.settings.has_headers() || profile.is_marked_by(Direction::ToChild, first);
+            let is_message = wire::scan(first, &profile.fields)
+                .iter()
+                .any(|envelope| self.books.dialect.heading(&envelope).kind != Kind::Other);
+            let framed = is_message || self.books.settings.has_headers();
             self.inlets[Direction::ToChild].mode = if framed { Mode::Framed } else { Mode::Raw };
             return self.digest(Direction::ToChild, now);
         }
@@ -86,9 +94,18 @@ impl<O: Observer> Relay<O> {
 
     /// Lets the child's first line settle the dialect, or correct it.
     fn sniff_child(&mut self, now: Instant) {
+        let may_pass = self.is_raw();
         let inlet = &mut self.inlets[Direction::ToGateway];
         let pending = inlet.deframer.pending();
         let announced = match inlet.deframer.peek() {
+            Some(Frame::Text(span))
+                if may_pass
+                    && inlet.deframer.bytes(span.clone()).trim_ascii().is_empty()
+                    && span.end < MAX_BLANKS =>
+            {
+                self.pass_pending(Direction::ToGateway, span.end - span.start);
+                return self.sniff_child(now);
+            }
             None if pending.end - pending.start < MAX_HELD.min(self.books.settings.max_to_gateway) => return,
             Some(Frame::Message(message)) if !message.glued => {
                 dialect::detect(Direction::ToGateway, inlet.deframer.bytes(message.value))

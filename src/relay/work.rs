@@ -8,7 +8,7 @@ use super::ledger::{Late, Work};
 use super::liveness::Timing;
 use super::outbox::NO_TICKET;
 use super::report::{Label, Observer, Stamp};
-use super::{Books, Direction};
+use super::{Books, Direction, Probe};
 use crate::dialect::{Class, Effect, Heading, Kind, SOLE_TOPIC};
 use crate::wire::{Key, Value};
 
@@ -18,6 +18,15 @@ use Direction::{ToChild, ToGateway};
 pub const TURN: &str = "turn";
 /// No peer can name this topic, since it is not JSON.
 const BACKGROUND: Value<'static> = Value(b"background");
+
+/// Whether a child that is not sent messages has begun its turn.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PlainTurn {
+    Unopened,
+    /// It got EOF and nothing else. Its prompt may be in its arguments, or it may have nothing to do.
+    Presumed,
+    Certain,
+}
 
 /// Turns share the ledger with requests, under their topic.
 fn turn_key(topic: Value<'_>) -> Key {
@@ -91,14 +100,15 @@ impl<O: Observer> Books<O> {
                 (Effect::TurnAccepted(method, id), _) => {
                     let request =
                         arrival.heading.id.and_then(|id| self.lanes[ToChild].ledger.get_mut(&Key::of(id)));
-                    if let Some(topic) = request
-                        .filter(|work| *work.method == *method.as_bytes())
-                        .and_then(|work| work.timing.topic.clone())
+                    if let Some(request) = request.filter(|request| *request.method == *method.as_bytes())
+                        && let Some(topic) = request.timing.topic.clone()
+                        && topic.turn_ended.get() < Some(request.opened)
                     {
-                        self.open_turn(direction, Value(&topic.name), Some(id), now);
+                        self.open_turn(direction, Value(&topic.name), id, now);
                     }
                 }
                 (Effect::TurnEnded, Some(topic)) => {
+                    self.liveness.turn_ended(topic, now);
                     ended = self.close(ToChild, &turn_key(topic), now);
                     stamp.progress = ended.is_some();
                     stamp.latency = ended.as_ref().map(|turn| now - turn.opened);
@@ -130,14 +140,16 @@ impl<O: Observer> Books<O> {
     }
 
     /// Opens the one turn of a child whose input is not messages. In `raw` it lasts as long as the child.
-    pub(super) fn open_plain_turn(&mut self, now: Instant) {
-        if std::mem::replace(&mut self.plain_turn_opened, true) {
+    pub(super) fn open_plain_turn(&mut self, how: PlainTurn, now: Instant) {
+        if self.plain_turn != PlainTurn::Unopened {
             return;
         }
+        self.plain_turn = how;
         self.open_turn(ToChild, SOLE_TOPIC, None, now);
         if let Some(cause) = self.lanes[ToChild].refusing.clone()
-            && let Some(turn) =
-                self.close(ToChild, &turn_key(SOLE_TOPIC), now).filter(|_| self.profile.is_some())
+            && let Some(turn) = self
+                .close(ToChild, &turn_key(SOLE_TOPIC), now)
+                .filter(|_| self.profile.is_some() && how == PlainTurn::Certain)
         {
             self.fail(ToChild, turn, &cause, false);
         }
@@ -172,16 +184,41 @@ impl<O: Observer> Books<O> {
 
     fn open_turn(&mut self, direction: Direction, topic: Value<'_>, id: Option<Value<'_>>, now: Instant) {
         let ticket = if direction == ToChild { self.lanes[ToChild].outbox.next_ticket() } else { NO_TICKET };
-        self.open_lasting(topic, Class::Turn, TURN, ticket, now);
+        if !self.open_lasting(topic, Class::Turn, TURN, ticket, now) && direction == ToChild {
+            self.follow_up = Some((Label::from_slice(topic.0), ticket));
+        }
         if direction == ToGateway {
+            self.plain_turn = PlainTurn::Certain;
             self.lanes[ToChild].ledger.confirm(&turn_key(topic), id);
         }
     }
 
-    /// Opens work that no request stands for, unless it is open already.
-    fn open_lasting(&mut self, topic: Value<'_>, class: Class, name: &str, ticket: u64, now: Instant) {
+    /// A prompt that came during a turn may have been folded into it. But if the child had not even read it
+    /// when that turn ended, it begins the next.
+    #[inline]
+    pub(super) fn review_follow_up(&mut self, probe: &mut dyn Probe, now: Instant) {
+        let lane = &mut self.lanes[ToChild];
+        if let Some((topic, ticket)) =
+            self.follow_up.take_if(|(topic, _)| lane.ledger.get_mut(&turn_key(Value(topic))).is_none())
+            && lane.outbox.has_unread(ticket, probe.unread())
+            && lane.refusing.is_none()
+        {
+            self.open_lasting(Value(&topic), Class::Turn, TURN, ticket, now);
+        }
+    }
+
+    /// Opens work that no request stands for. Returns false if it is open already, or there is no room.
+    fn open_lasting(
+        &mut self,
+        topic: Value<'_>,
+        class: Class,
+        name: &str,
+        ticket: u64,
+        now: Instant,
+    ) -> bool {
         let (ledger, key) = (&mut self.lanes[ToChild].ledger, turn_key(topic));
-        if ledger.get_mut(&key).is_none() && !ledger.is_full() {
+        let opens = ledger.get_mut(&key).is_none() && !ledger.is_full();
+        if opens {
             let timing = self.liveness.begin_work(class, Some(topic), now);
             ledger.open(
                 key,
@@ -192,5 +229,6 @@ impl<O: Observer> Books<O> {
                 },
             );
         }
+        opens
     }
 }

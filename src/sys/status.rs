@@ -30,6 +30,8 @@ pub struct Usage {
     pub memory: u64,
     /// One of the processes is stopped, by a signal or a debugger.
     pub stopped: bool,
+    /// The oldest of them is.
+    pub first_stopped: bool,
 }
 
 /// A child that has ended, with its pid. It stays a zombie, and keeps its pid, until [`reap`].

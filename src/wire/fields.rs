@@ -91,9 +91,8 @@ impl Fields {
     #[inline]
     pub(super) fn member(&self, of: Field, key: &[u8]) -> Option<Field> {
         let members = &self.nodes[usize::from(of.0)].members;
-        // Keys are short, and a call to memcmp costs more than comparing them in place.
-        let same = |name: &[u8]| name.len() == key.len() && name.iter().zip(key).all(|(a, b)| a == b);
-        members.iter().find(|(name, _)| same(name)).map(|&(_, field)| field)
+        let may_be = |name: &[u8]| name.len() == key.len() && name.first() == key.first();
+        members.iter().find(|&&(name, _)| may_be(name) && name == key).map(|&(_, field)| field)
     }
 
     pub(super) fn element(&self, of: Field) -> Option<Field> {

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 /// A reading of one of these clocks, or the difference of two.
 pub type Nanos = u64;
 
-/// A wake-up later than this means that pipeward was not running.
-const LATE: Duration = Duration::from_millis(100);
+/// A loaded machine can make any wake-up this late.
+const MIN_LATE: Duration = Duration::from_millis(100);
 
 pub fn nanos(duration: Duration) -> Nanos {
     duration.as_nanos() as Nanos
@@ -20,20 +20,23 @@ pub fn nanos(duration: Duration) -> Nanos {
 pub struct Awake {
     last: Instant,
     reading: Nanos,
+    /// A wake-up later than this means that pipeward was not running.
+    late: Duration,
     /// When the driver was asked to wake the relay, if it was.
     pub expected: Option<Instant>,
 }
 
 impl Awake {
-    pub fn new(now: Instant) -> Self {
-        Self { last: now, reading: 0, expected: None }
+    /// `tick` is the time between wake-ups.
+    pub fn new(tick: Duration, now: Instant) -> Self {
+        Self { last: now, reading: 0, late: MIN_LATE.max(tick / 8), expected: None }
     }
 
     #[inline]
     pub fn read(&mut self, now: Instant) -> Nanos {
         if now > self.last {
             // There is no telling when the suspension began, so none of the time since the last reading counts.
-            if self.expected.take_if(|expected| now > *expected + LATE).is_none() {
+            if self.expected.take_if(|expected| now > *expected + self.late).is_none() {
                 self.reading += nanos(now - self.last);
             }
             self.last = now;

@@ -15,7 +15,7 @@ const SPACING_DIVISOR: u64 = 20;
 pub struct Verdict {
     /// `None` until a whole window has been seen.
     pub busy: Option<bool>,
-    pub stopped: bool,
+    pub latest: Usage,
     /// How long until there is a new verdict.
     pub again_in: Nanos,
 }
@@ -42,6 +42,6 @@ impl Meter {
         let busy = is_old_enough(then)
             .then(|| nanos(usage.cpu.saturating_sub(before.cpu)) * BUSY_DIVISOR >= at - then);
         let again_in = if busy.is_some() { window } else { (then + window).saturating_sub(now) };
-        Verdict { busy, stopped: usage.stopped, again_in }
+        Verdict { busy, latest: usage, again_in }
     }
 }

@@ -37,6 +37,9 @@ pub struct Topic {
     /// As JSON text.
     pub name: Label,
     works: Cell<u32>,
+    turns: Cell<u32>,
+    /// When a turn last ended on it.
+    pub turn_ended: Cell<Option<Instant>>,
     clock: Cell<Pausable>,
     /// This topic's clock at its last progress.
     progressed: Cell<Nanos>,
@@ -70,6 +73,10 @@ pub fn has_clock(class: Class) -> bool {
     !matches!(class, Class::Unhurried | Class::Standing)
 }
 
+fn tick_of(timeouts: Timeouts) -> Duration {
+    timeouts.stall.into_iter().chain(timeouts.request).min().unwrap_or_default() / TICKS_PER_TIMEOUT
+}
+
 #[derive(Debug)]
 pub struct Liveness {
     timeouts: Timeouts,
@@ -90,6 +97,8 @@ pub struct Liveness {
     parked: bool,
     /// Since when some work has been stalled.
     stalled_since: Option<Instant>,
+    stall_was_failed: bool,
+    last_stall_event: Option<Instant>,
     /// The cause of the stall for which the child is being stopped.
     failed_for: Option<StallCause>,
     cpu: Meter,
@@ -100,7 +109,7 @@ impl Liveness {
     pub fn new(timeouts: Timeouts, now: Instant) -> Self {
         Self {
             timeouts,
-            awake: Awake::new(now),
+            awake: Awake::new(tick_of(timeouts), now),
             unblocked: Pausable::default(),
             everything: Rc::default(),
             topics: HashMap::default(),
@@ -110,6 +119,8 @@ impl Liveness {
             earliest_review: now,
             parked: false,
             stalled_since: None,
+            stall_was_failed: false,
+            last_stall_event: None,
             failed_for: None,
             cpu: Meter::default(),
             cpu_busy: false,
@@ -138,7 +149,10 @@ impl Liveness {
             first_look.into_iter().for_each(|wait| self.review_by(now + wait));
         }
         let topic = topic.map(|name| self.topic(name));
-        topic.iter().for_each(|topic| topic.works.update(|works| works + 1));
+        if let Some(topic) = &topic {
+            topic.works.update(|works| works + 1);
+            topic.turns.update(|turns| turns + u32::from(class != Class::Request));
+        }
         let shared = self.shared_clock(now);
         let mark = topic.as_ref().map_or(shared, |topic| topic.clock.get().read(shared));
         Timing { topic, opened: self.awake.read(now), mark, stall: Cell::new(None) }
@@ -154,9 +168,10 @@ impl Liveness {
         self.running -= 1;
         if let Some(topic) = &timing.topic {
             topic.works.update(|works| works - 1);
+            topic.turns.update(|turns| turns - u32::from(class != Class::Request));
             if topic.works.get() == 0 {
                 self.forget(topic);
-            } else if class != Class::Request {
+            } else if topic.turns.get() == 0 {
                 topic.tools.borrow_mut().clear();
             }
         }
@@ -199,6 +214,15 @@ impl Liveness {
         true
     }
 
+    pub fn turn_ended(&mut self, topic: Value<'_>, now: Instant) {
+        self.topics.get(&Key::of(topic)).into_iter().for_each(|topic| topic.turn_ended.set(Some(now)));
+    }
+
+    /// pipeward is failing this work. If that ends a stall, it is no recovery.
+    pub fn failed(&mut self, timing: &Timing) {
+        self.stall_was_failed |= timing.stall_cause().is_some();
+    }
+
     pub fn tool(&mut self, topic: Value<'_>, id: Value<'_>, open: bool) {
         if let Some(topic) = self.topics.get(&Key::of(topic)) {
             let mut tools = topic.tools.borrow_mut();
@@ -227,11 +251,11 @@ impl Liveness {
     pub fn deadline(&mut self, now: Instant) -> Option<Instant> {
         let review = self.next_review.filter(|_| self.running > 0 || self.stalled_since.is_some());
         self.awake.expected = review.map(|review| {
-            let tick = || {
-                now + self.timeouts.stall.into_iter().chain(self.timeouts.request).min().unwrap_or_default()
-                    / TICKS_PER_TIMEOUT
-            };
-            self.awake.expected.filter(|&expected| expected > now).unwrap_or_else(tick).min(review)
+            self.awake
+                .expected
+                .filter(|&expected| expected > now)
+                .unwrap_or_else(|| now + tick_of(self.timeouts))
+                .min(review)
         });
         self.awake.expected
     }

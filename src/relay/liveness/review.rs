@@ -4,12 +4,13 @@ use std::time::{Duration, Instant};
 
 use super::clock::{Nanos, nanos};
 use super::cpu::Verdict;
+use super::status::report;
 use super::{Liveness, has_clock};
 use crate::dialect::{Class, Reason};
 use crate::relay::Direction::ToChild;
 use crate::relay::lane::Mode;
 use crate::relay::ledger::Work;
-use crate::relay::report::{Observer, Stall, StallCause};
+use crate::relay::report::{Diagnosis, Observer, Stall, StallCause, WorkReport};
 use crate::relay::settings::OnStall;
 use crate::relay::{Probe, Relay, spoken};
 
@@ -34,7 +35,9 @@ impl<O: Observer> Relay<O> {
             (liveness.next_review, liveness.parked) = (None, false);
             liveness.earliest_review = now;
             self.review_timeouts(probe, now);
-            self.review_stalls(probe, now);
+            if !self.ending.is_stopping() {
+                self.review_stalls(probe, now);
+            }
             let liveness = &mut self.books.liveness;
             liveness.earliest_review = now + REST_PER_WORK * liveness.running as u32;
             liveness.next_review =
@@ -65,20 +68,30 @@ impl<O: Observer> Relay<O> {
         let new_stall = self.find_stalls(probe, now);
         let is_stalled = |work: &Work| work.timing.stall_cause().is_some();
         if !self.books.lanes[ToChild].ledger.iter().any(is_stalled) {
-            if let Some(since) = self.books.liveness.stalled_since.take() {
+            let liveness = &mut self.books.liveness;
+            let was_failed = std::mem::take(&mut liveness.stall_was_failed);
+            if let Some(since) = liveness.stalled_since.take().filter(|_| !was_failed) {
                 tracing::info!("no longer stalled, after {}", spoken(now - since));
                 self.books.observer.recovered(now - since);
             }
             return;
         }
-        let action = self.books.settings.on_stall;
-        if self.books.liveness.stalled_since.is_none()
-            && let Some((cause, message)) = new_stall
-        {
+        let (action, liveness) = (self.books.settings.on_stall, &mut self.books.liveness);
+        liveness.stall_was_failed = false;
+        // Calls that pile up on a wedged child are one stall. But one forgotten call must not hide all later ones.
+        let is_news = liveness.stalled_since.is_none()
+            || liveness
+                .last_stall_event
+                .zip(liveness.timeouts.stall)
+                .is_some_and(|(last, timeout)| now > last + timeout);
+        if let Some((cause, message, work)) = new_stall.filter(|_| is_news) {
+            liveness.last_stall_event = Some(now);
+            if action == OnStall::Report {
+                liveness.stalled_since.get_or_insert(now);
+            }
             tracing::warn!("{message}");
-            let stall = Stall { cause, action, message, diagnosis: self.diagnose(now) };
-            self.books.observer.stalled(&stall);
-            self.books.liveness.stalled_since = (action == OnStall::Report).then_some(now);
+            let diagnosis = Diagnosis { work: Some(work), ..self.diagnose(now) };
+            self.books.observer.stalled(&Stall { cause, action, message, diagnosis });
         }
         if action != OnStall::Report {
             let (shared, timeouts) = (self.books.liveness.shared_clock(now), self.books.liveness.timeouts);
@@ -92,8 +105,12 @@ impl<O: Observer> Relay<O> {
         }
     }
 
-    /// Marks what has newly stalled, and returns the cause and explanation of the most starved of it.
-    fn find_stalls(&mut self, probe: &mut dyn Probe, now: Instant) -> Option<(StallCause, String)> {
+    /// Marks what has newly stalled, and describes the most starved of it.
+    fn find_stalls(
+        &mut self,
+        probe: &mut dyn Probe,
+        now: Instant,
+    ) -> Option<(StallCause, String, WorkReport)> {
         let (lane, liveness) = (&self.books.lanes[ToChild], &mut self.books.liveness);
         let stall_timeout = liveness.timeouts.stall?;
         let (stall, window, shared) =
@@ -117,11 +134,14 @@ impl<O: Observer> Relay<O> {
             }
             let awake = liveness.awake.read(now);
             let cpu = *verdict.get_or_insert_with(|| liveness.cpu.measure(probe, awake, window));
-            let excused =
-                cpu.busy == Some(true) || (Liveness::has_tool_open(work.class, &work.timing) && !cpu.stopped);
+            let excused = cpu.busy == Some(true)
+                || (Liveness::has_tool_open(work.class, &work.timing) && !cpu.latest.first_stopped);
             if age < stall {
                 wait = wait.min(stall - age);
             } else if cpu.busy.is_none() {
+                wait = wait.min(cpu.again_in);
+            } else if work.class == Class::Background && liveness.running > 1 {
+                // Whether the agent is wedged is for its other work to show.
                 wait = wait.min(cpu.again_in);
             } else if excused && age < busy_limit {
                 wait = wait.min(cpu.again_in).min(busy_limit - age);
@@ -134,7 +154,7 @@ impl<O: Observer> Relay<O> {
                 };
                 let cause = match () {
                     () if cpu.busy == Some(true) => StallCause::Spinning,
-                    () if cpu.stopped => StallCause::Stopped,
+                    () if cpu.latest.stopped => StallCause::Stopped,
                     () if is_unread => StallCause::NotReading,
                     () if chatty => StallCause::HeartbeatOnly,
                     () => StallCause::Silent,
@@ -149,7 +169,9 @@ impl<O: Observer> Relay<O> {
         if wait < Nanos::MAX {
             liveness.review_by(now + Duration::from_nanos(wait));
         }
-        worst.map(|(age, work, cause)| (cause, explain(work, age, liveness.timeouts.busy)))
+        worst.map(|(age, work, cause)| {
+            (cause, explain(work, age, liveness.timeouts.busy), report(work, age, now))
+        })
     }
 
     /// Fails and cancels the work that `picked` chooses, and stops the child if that is called for.
@@ -162,6 +184,7 @@ impl<O: Observer> Relay<O> {
         now: Instant,
     ) {
         let mut stop = None;
+        let (diagnosis, unanswered) = (self.diagnose(now), self.books.unanswered);
         for (work, delivered) in self.books.take_open(|work, _| picked(work), probe, now) {
             let text = text(&work);
             let cause = self.books.cause(reason, &text);
@@ -180,7 +203,8 @@ impl<O: Observer> Relay<O> {
         }
         if let Some((why, cause)) = stop {
             self.books.lanes[ToChild].refusing = Some(cause);
-            self.stop_child(&why, true, now);
+            self.stop_child(&why, now);
+            self.ending.given_up = Some((diagnosis, unanswered));
         }
     }
 }

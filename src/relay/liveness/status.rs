@@ -22,7 +22,9 @@ impl<O: Observer> Relay<O> {
         let state = match () {
             () if self.ending.has_exited() => State::Exited,
             () if liveness.unblocked.is_held() => State::Blocked,
-            () if work.as_ref().is_some_and(|work| work.stall.is_some()) || self.ending.is_giving_up() => {
+            () if work.as_ref().is_some_and(|work| work.stall.is_some())
+                || self.ending.given_up.is_some() =>
+            {
                 State::Stalled
             }
             () if liveness
@@ -85,14 +87,18 @@ impl<O: Observer> Relay<O> {
         let work = self.clocked().max_by_key(|work| {
             (work.timing.stall_cause().is_some(), age(work), std::cmp::Reverse(work.ticket))
         })?;
-        let last_progress = work.timing.topic.as_ref().and_then(|topic| topic.last_progress.borrow().clone());
-        Some(WorkReport {
-            method: work.method.clone(),
-            id: label(Some(&work.id)),
-            open_for: now - work.opened,
-            progress_age: Duration::from_nanos(age(work)),
-            last_progress: last_progress.filter(|&(at, _)| at >= work.opened),
-            stall: work.timing.stall_cause(),
-        })
+        Some(report(work, age(work), now))
+    }
+}
+
+pub(super) fn report(work: &Work, age: u64, now: Instant) -> WorkReport {
+    let last_progress = work.timing.topic.as_ref().and_then(|topic| topic.last_progress.borrow().clone());
+    WorkReport {
+        method: work.method.clone(),
+        id: label(Some(&work.id)),
+        open_for: now - work.opened,
+        progress_age: Duration::from_nanos(age),
+        last_progress: last_progress.filter(|&(at, _)| at >= work.opened),
+        stall: work.timing.stall_cause(),
     }
 }

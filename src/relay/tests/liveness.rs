@@ -348,3 +348,23 @@ fn in_raw_work_opens_with_the_first_byte_or_eof_and_any_output_is_progress() {
         assert_eq!(sim.received_text(), "ready\n.");
     }
 }
+
+#[test]
+fn calls_that_pile_up_are_one_stall_but_a_forgotten_call_hides_no_later_one() {
+    let mut sim = serving(settings(), &[call(1)]);
+    for (id, pause) in [(2, MINUTE), (3, DAY)] {
+        sim.wait(pause);
+        sim.gateway_sends(call(id));
+    }
+    sim.wait(DAY);
+    let stalled =
+        sim.relay.observer().stalls.iter().map(|stall| stall.diagnosis.work.as_ref().unwrap().id.to_vec());
+    assert_eq!(stalled.collect::<Vec<_>>(), [b"1", b"3"]);
+}
+
+#[test]
+fn a_stall_that_ends_in_a_timeout_is_no_recovery() {
+    let mut sim = serving(with_request_timeout(10 * MINUTE), &[call(1)]);
+    sim.wait(DAY);
+    assert_eq!((sim.received().len(), sim.relay.observer().recoveries, sim.is_asleep()), (1, 0, true));
+}

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::liveness::{DAY, MINUTE, turns};
 use super::sim::{Sim, settings};
 use crate::relay::Direction::{ToChild, ToGateway};
-use crate::relay::{OnStall, Settings};
+use crate::relay::{DialectChoice, OnStall, Settings};
 use crate::sys::Status;
 
 const PROMPT: &str = r#"> {"type":"user","message":{"role":"user","content":"hi"}}"#;
@@ -294,7 +294,8 @@ fn an_oversized_prompt_or_end_fails_the_turn_and_the_session_goes_on() {
 fn the_childs_first_line_settles_or_corrects_the_dialect() {
     let hook = r#"< {"type":"system","subtype":"hook_started"}"#;
     let rpc_prompt = r#"> {"jsonrpc":"2.0","id":1,"method":"explain this request"}"#;
-    let cases: [(&[&str], &str); 5] = [
+    let cases: [(&[&str], &str); 6] = [
+        (&["> plain", "< ", INIT], "claude"),
         (&[INIT], "claude"),
         (&[hook, INIT], "claude"),
         (&["> plain", INIT], "claude"),
@@ -306,4 +307,99 @@ fn the_childs_first_line_settles_or_corrects_the_dialect() {
         assert_eq!(sim.relay.snapshot(sim.now()).dialect, Some(dialect), "{lines:?}");
         assert_eq!(last_words(&mut sim).len(), usize::from(dialect != "raw"), "{lines:?}");
     }
+}
+
+#[test]
+fn what_an_earlier_turn_left_running_is_no_progress_of_this_one() {
+    let task = r#"< {"type":"system","subtype":"task_started","task_id":"b1"}"#;
+    let lines = [
+        r#"< {"type":"system","subtype":"task_progress","task_id":"b1"}"#,
+        r#"< {"type":"assistant","parent_tool_use_id":"old","message":{}}"#,
+    ];
+    repeating(&[PROMPT, INIT, task], &lines, "working");
+    repeating(&[PROMPT, INIT, task, RESULT, PROMPT, INIT], &lines, "stalled heartbeat_only");
+
+    let completed = r#"< {"method":"turn/completed","params":{"threadId":"a","turn":{"id":"t1"}}}"#;
+    let next = r#"< {"method":"turn/started","params":{"threadId":"a","turn":{"id":"t2"}}}"#;
+    let output =
+        r#"< {"method":"item/commandExecution/outputDelta","params":{"threadId":"a","turnId":"t1"}}"#;
+    repeating(&[TURN_START, TURN_ACCEPTED, completed, next], &[output], "stalled heartbeat_only");
+}
+
+#[test]
+fn a_quiet_background_task_does_not_end_a_healthy_turn() {
+    let mut sim = Sim::new(Settings { on_stall: OnStall::Fail, ..settings() });
+    play(&mut sim, &[PROMPT, INIT, r#"< {"type":"system","subtype":"task_started","task_id":"b1"}"#]);
+    for _ in 0..60 {
+        sim.wait(MINUTE);
+        play(&mut sim, &[r#"< {"type":"assistant","message":{}}"#]);
+    }
+    play(&mut sim, &[RESULT]);
+    sim.wait(29 * MINUTE);
+    assert_eq!((sim.state().as_str(), sim.timeline()), ("busy", vec![]));
+}
+
+#[test]
+fn a_prompt_that_was_unread_when_a_turn_ended_begins_the_next() {
+    let mut sim = after(&[PROMPT, INIT]);
+    sim.write(ToChild, &format!("{}\n", &PROMPT[2..]));
+    sim.write(ToGateway, &format!("{}\n", &RESULT[2..]));
+    turns(&mut sim, "working", 5 * MINUTE, "stalled not_reading");
+    assert_eq!(last_words(&mut sim)[1]["pipeward"]["delivered"], false);
+}
+
+#[test]
+fn an_acp_v2_turn_is_open_from_the_answer_and_keeps_its_tools_when_steered() {
+    let accepted = r#"< {"jsonrpc":"2.0","id":1,"result":{"messageId":"m"}}"#;
+    assert_eq!(last_words(&mut after(&[ACP_PROMPT, accepted])).len(), 1);
+    let idle = acp_update(r#"{"sessionUpdate":"state_update","state":"idle"}"#);
+    assert_eq!(after(&[ACP_PROMPT, &idle, accepted]).state(), "idle");
+    let tool = acp_update(r#"{"sessionUpdate":"tool_call_update","toolCallId":"c","status":"in_progress"}"#);
+    turns(&mut after(&[ACP_PROMPT, accepted, &tool, ACP_PROMPT, accepted]), "working", 5 * MINUTE, "busy");
+}
+
+#[test]
+fn an_open_tool_excuses_a_stopped_helper_but_not_a_stopped_child() {
+    for (first_stopped, state) in [(false, "busy"), (true, "stalled stopped")] {
+        let mut sim = after(&[PROMPT, INIT, r#"< {"type":"assistant","message":{"content":[{"id":"1"}]}}"#]);
+        (sim.child.usage.stopped, sim.child.usage.first_stopped) = (true, first_stopped);
+        turns(&mut sim, "working", 5 * MINUTE, state);
+    }
+}
+
+#[test]
+fn a_named_dialect_survives_an_unknown_or_slow_first_message() {
+    let named = |name| {
+        let profile = crate::dialect::ALL.iter().find(|profile| profile.name == name).unwrap();
+        Sim::new(Settings { dialect: DialectChoice::Fixed(profile), ..settings() })
+    };
+    let mut sim = named("codex");
+    sim.write(ToChild, r#"{"id":1,"met"#);
+    sim.wait(MINUTE);
+    sim.write(ToChild, "hod\":\"model/list\"}\n");
+    assert_eq!(last_words(&mut sim)[0]["id"], 1);
+
+    // With only EOF, the prompt may be in the arguments, or there may be none.
+    for (status, failures) in [(Status::Signal(9), 1), (Status::Code(0), 0)] {
+        let mut sim = named("claude");
+        sim.end(ToChild);
+        sim.end(ToGateway);
+        sim.child_exits(status);
+        assert_eq!(sim.received().len(), failures);
+    }
+}
+
+#[test]
+fn text_after_the_only_turn_begins_no_other() {
+    assert_eq!(last_words(&mut after(&[INIT, RESULT, "> bye"])), Vec::<Value>::new());
+}
+
+#[test]
+fn the_exit_after_a_failed_turn_tells_of_that_turn() {
+    let mut sim = Sim::new(Settings { on_stall: OnStall::Fail, ..settings() });
+    play(&mut sim, &[PROMPT, INIT]);
+    sim.wait(5 * MINUTE + 1000);
+    last_words(&mut sim);
+    let obituary = sim.relay.observer().obituary.take().unwrap();
+    assert_eq!((obituary.failed, obituary.diagnosis.work.unwrap().open_for.as_secs()), (1, 300));
 }

@@ -43,8 +43,13 @@ pub fn set_process_name(name: &CStr) {
 
 /// A path that runs this very program, even after its file was replaced.
 pub fn own_executable() -> PathBuf {
-    let link = Path::new("/proc/self/exe");
-    if link.exists() { link.into() } else { std::env::args_os().next().unwrap_or_default().into() }
+    match std::env::current_exe() {
+        // Under an emulator, only reading the link gives this program. Following it gives the emulator.
+        Ok(path) if path.exists() => path,
+        // The link then reads `PATH (deleted)`, but still leads to the old file.
+        Ok(_) => "/proc/self/exe".into(),
+        Err(_) => std::env::args_os().next().unwrap_or_default().into(),
+    }
 }
 
 pub fn oom_score_adj() -> io::Result<i32> {

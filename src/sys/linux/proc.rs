@@ -103,6 +103,7 @@ pub fn usage_of(tree: &[Process], reaper: Option<Process>) -> Usage {
         cpu: Duration::from_millis(ticks * 1000 / rustix::param::clock_ticks_per_second()),
         memory: tree.iter().map(|process| process.resident_pages * rustix::param::page_size() as u64).sum(),
         stopped: tree.iter().any(|process| process.stopped),
+        first_stopped: tree.iter().min_by_key(|process| process.started).is_some_and(|first| first.stopped),
     }
 }
 

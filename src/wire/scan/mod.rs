@@ -10,8 +10,6 @@ mod nesting;
 mod tests;
 mod token;
 
-use smallvec::SmallVec;
-
 use self::nesting::{Container, Nesting};
 use self::token::{Word, string_end};
 use super::envelope::{Envelopes, Value};
@@ -40,16 +38,17 @@ enum State {
     CommaOrClose,
     InKey,
     InString,
-    InWord(Word),
+    InWord,
 }
 
 #[derive(Debug)]
 pub struct Scanner {
     fields: &'static Fields,
     state: State,
+    word: Word,
     nesting: Nesting,
     /// The fields of the open containers, from the outside in, as far as they are watched.
-    watched: SmallVec<[Field; 16]>,
+    watched: Vec<Field>,
     /// The field of the value that comes next, or is being read.
     field: Option<Field>,
     /// The last piece ended inside a string, on a backslash that escapes the next byte.
@@ -73,8 +72,9 @@ impl Scanner {
         Self {
             fields,
             state: State::Value,
+            word: Word::Zero,
             nesting: Nesting::default(),
-            watched: SmallVec::new(),
+            watched: Vec::new(),
             field: None,
             escaped: false,
             key: Vec::new(),
@@ -110,41 +110,44 @@ impl Scanner {
         let mut mark = 0;
         let mut state = self.state;
         while let Some(&byte) = bytes.get(at) {
-            state = match (state, byte) {
-                (State::InKey | State::InString, _) => {
+            if !matches!(state, State::InKey | State::InString | State::InWord) {
+                let Some(next) = self.between_tokens(state, byte, at) else { return Step::Broken(at) };
+                (state, mark, at) = (next, at, at + 1);
+            }
+            // A token and the punctuation that usually follows it are read in one round: it is the
+            // rounds, with their unpredictable jumps, that cost.
+            match state {
+                State::InKey => {
+                    let Some(end) = string_end(bytes, at, &mut self.escaped) else { break };
+                    self.end_key(&bytes[mark..end]);
+                    (state, at) = if bytes.get(end) == Some(&b':') {
+                        (State::Value, end + 1)
+                    } else {
+                        (State::Colon, end)
+                    };
+                    continue;
+                }
+                State::InString => {
                     let Some(end) = string_end(bytes, at, &mut self.escaped) else { break };
                     at = end;
-                    if state == State::InKey {
-                        self.end_key(&bytes[mark..end]);
-                        State::Colon
-                    } else {
-                        self.end_scalar(&bytes[mark..end]);
-                        State::CommaOrClose
-                    }
                 }
-                (State::InWord(word), _) => match word.next(byte) {
-                    Some(word) => {
-                        at += 1;
-                        State::InWord(word)
+                State::InWord => {
+                    while let Some(next) = bytes.get(at).and_then(|&byte| self.word.next(byte)) {
+                        (self.word, at) = (next, at + 1);
                     }
-                    None if word.is_complete() => {
-                        self.end_scalar(&bytes[mark..at]);
-                        State::CommaOrClose
-                    }
-                    None => return Step::Broken(at),
-                },
-                _ => {
-                    let Some(next) = self.between_tokens(state, byte, at) else {
+                    if at == bytes.len() {
+                        break;
+                    } else if !self.word.is_complete() {
                         return Step::Broken(at);
-                    };
-                    mark = at;
-                    at += 1;
-                    if next == State::CommaOrClose && self.nesting.depth() == 0 {
-                        return Step::Done(at);
                     }
-                    next
                 }
-            };
+                State::CommaOrClose if self.nesting.depth() == 0 => return Step::Done(at),
+                _ => continue,
+            }
+            self.end_scalar(&bytes[mark..at]);
+            let next_member =
+                bytes.get(at) == Some(&b',') && self.nesting.innermost() == Some(Container::Object);
+            (state, at) = if next_member { (State::Key, at + 1) } else { (State::CommaOrClose, at) };
         }
         self.state = state;
         self.offset += bytes.len() as u64;
@@ -176,7 +179,12 @@ impl Scanner {
                 Some(self.begin_element(State::ValueOrClose))
             }
             (State::Value | State::ValueOrClose, _) if self.nesting.depth() > 0 => {
-                let next = if byte == b'"' { State::InString } else { State::InWord(Word::start(byte)?) };
+                let next = if byte == b'"' {
+                    State::InString
+                } else {
+                    self.word = Word::start(byte)?;
+                    State::InWord
+                };
                 self.field = self.field.filter(|&field| field != MESSAGE);
                 if let Some(field) = self.field {
                     self.found.begin_value(field);
@@ -217,7 +225,9 @@ impl Scanner {
                 true
             }
         });
-        self.watched.extend(watch);
+        if let Some(field) = watch {
+            self.watched.push(field);
+        }
         self.field = None;
         self.nesting.push(container);
     }
@@ -269,7 +279,7 @@ impl Scanner {
     fn carry_over(&mut self, part: &[u8]) {
         match self.state {
             State::InKey if self.container().is_some() => self.keep_key(part),
-            State::InString | State::InWord(_) if self.field.is_some() => self.found.extend_value(part),
+            State::InString | State::InWord if self.field.is_some() => self.found.extend_value(part),
             _ => {}
         }
     }

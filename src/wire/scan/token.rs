@@ -1,10 +1,33 @@
 //! Where strings, numbers and literals end.
 
+/// This much of a string is searched in place, eight bytes at a time.
+const SHORT_STRING: usize = 24;
+
 /// Finds the end of the string whose content continues at `from`: the offset after its closing quote.
 ///
 /// `escaped` carries from one piece to the next whether the last byte was an unpaired backslash.
-#[inline]
+#[inline(always)]
 pub fn string_end(bytes: &[u8], from: usize, escaped: &mut bool) -> Option<usize> {
+    // Most strings are a few plain bytes, too short to repay a call to memchr.
+    let mut at = from;
+    while !*escaped
+        && at < from + SHORT_STRING
+        && let Some(word) = word_at(bytes, at)
+    {
+        let stops = matches(word, b'"') | matches(word, b'\\');
+        if stops != 0 {
+            at += stops.trailing_zeros() as usize / 8;
+            if bytes[at] == b'"' {
+                return Some(at + 1);
+            }
+            break;
+        }
+        at += 8;
+    }
+    any_string_end(bytes, at, escaped)
+}
+
+fn any_string_end(bytes: &[u8], from: usize, escaped: &mut bool) -> Option<usize> {
     let mut at = from + usize::from(std::mem::take(escaped));
     loop {
         let rest = bytes.get(at..)?;
@@ -22,23 +45,32 @@ pub fn string_end(bytes: &[u8], from: usize, escaped: &mut bool) -> Option<usize
     }
 }
 
-/// Most strings are a few bytes long, too short to repay a call to memchr, so this first looks at
-/// three words in place.
+/// In text full of escaped quotes, the next one is near too.
 #[inline]
 fn find_quote(bytes: &[u8]) -> Option<usize> {
-    const ONES: u64 = u64::from_le_bytes([1; 8]);
     let mut at = 0;
-    while at < 24
-        && let Some(word) = bytes[at..].first_chunk::<8>()
+    while at < SHORT_STRING
+        && let Some(word) = word_at(bytes, at)
     {
-        let differences = u64::from_le_bytes(*word) ^ (ONES * u64::from(b'"'));
-        let zero_bytes = differences.wrapping_sub(ONES) & !differences & (ONES << 7);
-        if zero_bytes != 0 {
-            return Some(at + zero_bytes.trailing_zeros() as usize / 8);
+        match matches(word, b'"') {
+            0 => at += 8,
+            quotes => return Some(at + quotes.trailing_zeros() as usize / 8),
         }
-        at += 8;
     }
     memchr::memchr(b'"', &bytes[at..]).map(|found| at + found)
+}
+
+#[inline(always)]
+fn word_at(bytes: &[u8], at: usize) -> Option<u64> {
+    bytes.get(at..)?.first_chunk().map(|word| u64::from_le_bytes(*word))
+}
+
+/// The lowest bit that is set lies in the first byte of `word` that equals `byte`.
+#[inline(always)]
+fn matches(word: u64, byte: u8) -> u64 {
+    const ONES: u64 = u64::from_le_bytes([1; 8]);
+    let differences = word ^ (ONES * u64::from(byte));
+    differences.wrapping_sub(ONES) & !differences & (ONES << 7)
 }
 
 /// The literals, each ended by a space. [`Word::Literal`] holds an offset into this.
