@@ -4,6 +4,7 @@
 //! with the time, then calls [`Relay::review`] and carries out the [`Action`]s.
 
 mod answers;
+mod books;
 mod chain;
 mod ending;
 mod intake;
@@ -26,26 +27,22 @@ use std::collections::VecDeque;
 use std::io::{self, IoSlice};
 use std::time::{Duration, Instant};
 
+use self::books::{Books, Warning};
 pub use self::ending::Death;
 use self::ending::Ending;
 pub use self::lane::Both;
-use self::lane::{Inlet, Lane, Mode, Outlet};
-use self::liveness::Liveness;
+use self::lane::{Inlet, Mode, Outlet};
 pub use self::mask::secrets_among;
-use self::outbox::Ticket;
-use self::report::Label;
 pub use self::report::{
     Diagnosis, Dropped, ExitCause, Obituary, Observer, Snapshot, Stall, StallCause, Stamp, State, WorkReport,
 };
 pub use self::settings::{DialectChoice, OnStall, Settings, Timeouts};
-use self::stray::Stray;
-use self::tail::Tail;
 use self::work::PlainTurn;
 pub use self::work::TURN;
-use crate::dialect::{self, Dialect, Profile};
+use crate::dialect;
 pub use crate::dialect::{Direction, Exit, Kind, Reason};
 use crate::sys::Usage;
-use crate::wire::{Deframer, Key};
+use crate::wire::Deframer;
 
 /// What the driver has to do.
 #[derive(Clone, Debug)]
@@ -71,15 +68,6 @@ pub trait Probe {
     fn usage(&mut self) -> Usage;
 }
 
-/// Warnings that are given once.
-#[derive(Clone, Copy, Debug)]
-enum Warning {
-    Mismatch,
-    Headers,
-    EmptyAnswer,
-    Untranslatable,
-}
-
 pub struct Relay<O> {
     inlets: Both<Inlet>,
     books: Books<O>,
@@ -90,31 +78,6 @@ pub struct Relay<O> {
     actions: VecDeque<Action>,
     /// The earliest step that the last review found not yet due.
     deadline: Option<Instant>,
-}
-
-/// All that a message can change. It is apart from the inlets, which lend the message.
-struct Books<O> {
-    settings: Settings,
-    observer: O,
-    /// `None` while the dialect is undecided or `raw`.
-    profile: Option<&'static Profile>,
-    dialect: Box<dyn Dialect>,
-    lanes: Both<Lane>,
-    liveness: Liveness,
-    /// The topics of failed turns.
-    silenced: foldhash::HashSet<Key>,
-    plain_turn: PlainTurn,
-    /// The topic and ticket of the last prompt that came while a turn was open.
-    follow_up: Option<(Label, Ticket)>,
-    gateway_ended: bool,
-    stray: Stray,
-    tail: Tail,
-    stamps: u64,
-    /// How many requests that the gateway was waiting for pipeward has failed.
-    unanswered: u64,
-    oversize_count: u64,
-    /// A bit for each `Warning` given.
-    warned: u8,
 }
 
 impl<O: Observer> Relay<O> {
@@ -137,24 +100,7 @@ impl<O: Observer> Relay<O> {
         Ok(Self {
             inlets: Both([inlet(Direction::ToChild)?, inlet(Direction::ToGateway)?]),
             awaits_first_line: mode == Mode::Undecided,
-            books: Books {
-                liveness: Liveness::new(settings.timeouts, now),
-                silenced: Default::default(),
-                plain_turn: PlainTurn::Unopened,
-                follow_up: None,
-                gateway_ended: false,
-                settings,
-                observer,
-                profile,
-                dialect: (spoken.start)(),
-                lanes: Both::default(),
-                stray: Stray::default(),
-                tail: Tail::default(),
-                stamps: 0,
-                unanswered: 0,
-                oversize_count: 0,
-                warned: 0,
-            },
+            books: Books::new(settings, observer, profile, now),
             ending: Ending::default(),
             started: now,
             actions: VecDeque::new(),
@@ -343,22 +289,6 @@ impl<O: Observer> Relay<O> {
             self.deadline = Some(self.deadline.map_or(at, |other| other.min(at)));
         }
         at <= now
-    }
-}
-
-impl<O: Observer> Books<O> {
-    fn drop_message(&mut self, stamp: Stamp, why: Dropped, now: Instant) {
-        if why == Dropped::NoReader && stamp.direction == Direction::ToChild {
-            self.observer.epipe();
-        }
-        self.stamps += 1;
-        self.observer.stamp(Stamp { seq: self.stamps, queued: now - stamp.at, dropped: Some(why), ..stamp });
-    }
-
-    fn first_time(&mut self, warning: Warning) -> bool {
-        let before = self.warned;
-        self.warned |= 1 << warning as u8;
-        self.warned != before
     }
 }
 

@@ -170,7 +170,8 @@ impl<O: Observer> Books<O> {
             && self.first_time(Warning::Mismatch)
             && let Some(oldest) = self.lanes[Direction::ToChild].ledger.iter().min_by_key(|work| work.ticket)
         {
-            let (got, open) = (shown(id.0), shown(&oldest.id));
+            let (got, open) =
+                (shown(id.0), shown(if oldest.id.is_empty() { &oldest.method } else { &oldest.id }));
             tracing::warn!(
                 "id mismatch: the child answered under id {got}, which no open request has. The answer was passed on, and request {open} stays open"
             );

@@ -1,0 +1,85 @@
+//! The state that messages act on. Its methods are in the files beside this one, by subject.
+
+use std::time::Instant;
+
+use super::lane::{Both, Lane};
+use super::liveness::Liveness;
+use super::outbox::Ticket;
+use super::report::{Dropped, Label, Observer, Stamp};
+use super::settings::Settings;
+use super::stray::Stray;
+use super::tail::Tail;
+use super::work::PlainTurn;
+use crate::dialect::{self, Dialect, Direction, Profile};
+use crate::wire::Key;
+
+/// Warnings that are given once.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Warning {
+    Mismatch,
+    Headers,
+    EmptyAnswer,
+    Untranslatable,
+}
+
+/// All that a message can change. It is apart from the inlets, which lend the message.
+pub(super) struct Books<O> {
+    pub settings: Settings,
+    pub observer: O,
+    /// `None` while the dialect is undecided or `raw`.
+    pub profile: Option<&'static Profile>,
+    pub dialect: Box<dyn Dialect>,
+    pub lanes: Both<Lane>,
+    pub liveness: Liveness,
+    /// The topics of failed turns.
+    pub silenced: foldhash::HashSet<Key>,
+    pub plain_turn: PlainTurn,
+    /// The topic and ticket of the last prompt that came while a turn was open.
+    pub follow_up: Option<(Label, Ticket)>,
+    pub gateway_ended: bool,
+    pub stray: Stray,
+    pub tail: Tail,
+    pub stamps: u64,
+    /// How many requests that the gateway was waiting for pipeward has failed.
+    pub unanswered: u64,
+    pub oversize_count: u64,
+    /// A bit for each `Warning` given.
+    pub warned: u8,
+}
+
+impl<O: Observer> Books<O> {
+    pub fn new(settings: Settings, observer: O, profile: Option<&'static Profile>, now: Instant) -> Self {
+        Self {
+            liveness: Liveness::new(settings.timeouts, now),
+            silenced: Default::default(),
+            plain_turn: PlainTurn::Unopened,
+            follow_up: None,
+            gateway_ended: false,
+            settings,
+            observer,
+            profile,
+            dialect: (profile.unwrap_or(dialect::PLAINEST).start)(),
+            lanes: Both::default(),
+            stray: Stray::default(),
+            tail: Tail::default(),
+            stamps: 0,
+            unanswered: 0,
+            oversize_count: 0,
+            warned: 0,
+        }
+    }
+
+    pub fn drop_message(&mut self, stamp: Stamp, why: Dropped, now: Instant) {
+        if why == Dropped::NoReader && stamp.direction == Direction::ToChild {
+            self.observer.epipe();
+        }
+        self.stamps += 1;
+        self.observer.stamp(Stamp { seq: self.stamps, queued: now - stamp.at, dropped: Some(why), ..stamp });
+    }
+
+    pub fn first_time(&mut self, warning: Warning) -> bool {
+        let before = self.warned;
+        self.warned |= 1 << warning as u8;
+        self.warned != before
+    }
+}

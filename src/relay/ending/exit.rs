@@ -1,0 +1,190 @@
+//! From the child's exit to pipeward's own.
+
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use super::Death;
+use crate::dialect::{Exit, Reason};
+use crate::relay::Direction::{ToChild, ToGateway};
+use crate::relay::answers::Cause;
+use crate::relay::lane::{Mode, Outlet};
+use crate::relay::outbox::Ticket;
+use crate::relay::work::PlainTurn;
+use crate::relay::{Action, ExitCause, Obituary, Observer, Probe, Relay, spoken};
+use crate::sys::{Status, signal_name};
+
+/// How long after the exit a descendant that holds stdout open is waited for.
+const OUTPUT_WAIT: Duration = Duration::from_millis(200);
+/// What the child left in its pipe, 1 MiB at most, is read in that time even if the gateway is slow.
+const DRAIN_ALLOWANCE: usize = 2 << 20;
+/// After the exit, requests are answered until the gateway has been quiet for this long.
+const LINGER_QUIET: Duration = Duration::from_millis(100);
+const LINGER_MAX: Duration = Duration::from_secs(1);
+/// A child that ends this soon after a signal to end was ended by it.
+const SIGNAL_MEMORY: Duration = Duration::from_secs(30);
+
+#[derive(Debug, Default)]
+pub(super) enum Phase {
+    #[default]
+    Running,
+    /// The child has ended, and the rest of its output is being read.
+    Draining(Death),
+    /// Its requests have failed, and new ones fail as they come.
+    Lingering(Obituary),
+    /// Waiting for the gateway to read. New requests are answered until this ticket is written.
+    Flushing(Obituary, Ticket),
+    Left,
+}
+
+impl<O: Observer> Relay<O> {
+    pub fn child_ended(&mut self, death: Death, now: Instant) {
+        self.ending.exited_at = Some(now);
+        self.ending.phase = Phase::Draining(death);
+        self.inlets[ToGateway].allowance = DRAIN_ALLOWANCE;
+        self.output_abandoned(ToChild, now);
+    }
+
+    /// pipeward got a signal that ends a process which does not handle it.
+    pub fn told_to_end(&mut self, now: Instant) {
+        self.ending.told_to_end = Some(now);
+    }
+
+    pub(super) fn review_exit(&mut self, probe: &mut dyn Probe, now: Instant) {
+        let Some(exited_at) = self.ending.exited_at else { return };
+        loop {
+            self.ending.phase = match std::mem::take(&mut self.ending.phase) {
+                Phase::Draining(death)
+                    if self.inlets[ToGateway].ended.is_some() || self.due(exited_at + OUTPUT_WAIT, now) =>
+                {
+                    self.close_input(ToGateway, now);
+                    Phase::Lingering(self.bury(death, exited_at, probe, now))
+                }
+                Phase::Lingering(obituary) if self.has_lingered(&obituary, exited_at, now) => {
+                    let lane = &self.books.lanes[ToGateway];
+                    Phase::Flushing(obituary, lane.outbox.next_ticket() + lane.backlog.len() as u64)
+                }
+                Phase::Flushing(obituary, mark) if self.has_flushed(mark, exited_at, now) => {
+                    self.leave(obituary, now);
+                    Phase::Left
+                }
+                unchanged => return self.ending.phase = unchanged,
+            };
+        }
+    }
+
+    /// Fails all that the child left open, and all that will come.
+    fn bury(&mut self, death: Death, exited_at: Instant, probe: &mut dyn Probe, now: Instant) -> Obituary {
+        let Death { exit, spawn_error } = death;
+        let uptime = exited_at - self.started;
+        let cause = match exit.status {
+            _ if spawn_error.is_some() => ExitCause::SpawnFailed,
+            _ if exit.oom => ExitCause::Oom,
+            _ if self.ending.stop.is_some() => ExitCause::Stopped,
+            Status::Code(0) => ExitCause::Clean,
+            Status::Code(_) => ExitCause::Error,
+            Status::Signal(_) => ExitCause::Signal,
+        };
+        let reason = if spawn_error.is_some() { Reason::SpawnFailed } else { Reason::ChildExited };
+        let mut message = spawn_error.unwrap_or_else(|| describe(exit, uptime));
+        if let Some(why) = &self.ending.stop_reason {
+            message = format!("{message}; pipeward stopped it because {why}");
+        }
+        let failure = Rc::new(Cause {
+            reason,
+            message: format!("{}: {message}", self.books.settings.name),
+            exit: Some(exit),
+        });
+        let (diagnosis, before) =
+            self.ending.given_up.clone().unwrap_or_else(|| (self.diagnose(now), self.books.unanswered));
+        if self.books.profile.is_none()
+            || (self.books.plain_turn == PlainTurn::Presumed && cause == ExitCause::Clean)
+        {
+            self.books.abandon(ToChild, now);
+        }
+        self.books.lanes[ToChild].refusing = Some(failure.clone());
+        self.books.fail_open(&failure, false, probe, now);
+        self.close_output(ToChild, now);
+
+        let failed = self.books.unanswered - before;
+        self.ending.unanswered_before = self.books.unanswered;
+        self.ending.abnormal =
+            failed > 0 || self.ending.given_up.is_some() || !self.was_expected(cause, exit.status);
+        let obituary =
+            Obituary { cause, exit, message, uptime, failed, abnormal: self.ending.abnormal, diagnosis };
+        self.books.observer.exited(&obituary);
+        obituary
+    }
+
+    fn was_expected(&self, cause: ExitCause, status: Status) -> bool {
+        match (cause, status) {
+            (ExitCause::Clean | ExitCause::Stopped, _) => true,
+            (ExitCause::Signal, Status::Signal(libc::SIGPIPE)) => self.books.profile.is_none(),
+            (ExitCause::Signal, Status::Signal(libc::SIGTERM | libc::SIGINT | libc::SIGHUP)) => {
+                self.ending.told_to_end.is_some()
+            }
+            _ => false,
+        }
+    }
+
+    fn has_lingered(&mut self, obituary: &Obituary, exited_at: Instant, now: Instant) -> bool {
+        let input = &self.inlets[ToChild];
+        if input.ended.is_some()
+            || self.books.lanes[ToGateway].outlet == Outlet::Closed
+            || self.is_impatient(exited_at)
+        {
+            return true;
+        }
+        let failed_unasked =
+            obituary.exit.status != Status::Code(0) && input.last_read.is_none() && input.mode != Mode::Raw;
+        let mid_message = !input.deframer.pending().is_empty() || input.is_paused();
+        let quiet = input.last_read.map_or(exited_at, |last| last.max(exited_at)) + LINGER_QUIET;
+        let latest = exited_at + LINGER_MAX;
+        self.due(if failed_unasked || mid_message { latest } else { quiet.min(latest) }, now)
+    }
+
+    fn has_flushed(&mut self, mark: Ticket, exited_at: Instant, now: Instant) -> bool {
+        // While it has to stay, pipeward keeps reading: the gateway may not read until it has written.
+        let lane = &self.books.lanes[ToGateway];
+        if lane.is_drained() || lane.outbox.front_ticket() >= mark || self.inlets[ToChild].is_paused() {
+            self.close_input(ToChild, now);
+            self.books.phrase_answers(ToGateway, now);
+        }
+        let waiting_since = [self.ending.last_write, self.ending.told_to_end]
+            .into_iter()
+            .flatten()
+            .fold(exited_at, Instant::max);
+        self.books.lanes[ToGateway].is_drained()
+            || (self.is_impatient(exited_at) && self.due(waiting_since + self.books.settings.grace, now))
+    }
+
+    /// Whether the gateway may be waiting for this process to end, rather than reading from it.
+    fn is_impatient(&self, exited_at: Instant) -> bool {
+        // If the gateway went on talking after the signal, that meant something else, such as a reload.
+        let told = self.ending.told_to_end.is_some_and(|told| {
+            told + SIGNAL_MEMORY > exited_at && self.inlets[ToChild].last_read.is_none_or(|last| last <= told)
+        });
+        told || (self.ending.parent_exited && self.goes_with_parent())
+    }
+
+    fn leave(&mut self, mut obituary: Obituary, now: Instant) {
+        let unread = self.books.lanes[ToGateway].outbox.bytes();
+        if unread > 0 {
+            tracing::warn!(
+                "{unread} bytes of output were lost: the gateway asked for the end, and read nothing more within --grace"
+            );
+        }
+        self.close_input(ToChild, now);
+        self.close_output(ToGateway, now);
+        obituary.failed += self.books.unanswered - self.ending.unanswered_before;
+        obituary.abnormal |= obituary.failed > 0;
+        self.actions.push_back(Action::Leave(Box::new(obituary)));
+    }
+}
+
+fn describe(exit: Exit, uptime: Duration) -> String {
+    let how = match exit.status {
+        Status::Code(code) => format!("exited with code {code}"),
+        Status::Signal(signal) => format!("killed by {}", signal_name(signal)),
+    };
+    format!("child {how}{} after {}", if exit.oom { " (out of memory)" } else { "" }, spoken(uptime))
+}

@@ -1,0 +1,69 @@
+//! How things end: EOF, closed streams, the child's exit, stopping the child, and leaving.
+
+mod exit;
+mod stop;
+mod streams;
+
+use std::time::Instant;
+
+use self::exit::Phase;
+use self::stop::StopStep;
+use super::{Diagnosis, Exit, Observer, Probe, Relay};
+
+/// The end of the child, as the operating system tells it.
+#[derive(Clone, Debug)]
+pub struct Death {
+    pub exit: Exit,
+    /// Why it never started, if it did not.
+    pub spawn_error: Option<String>,
+}
+
+#[derive(Debug, Default)]
+pub struct Ending {
+    phase: Phase,
+    exited_at: Option<Instant>,
+    /// The next step of stopping the child, and when it is due.
+    stop: Option<(StopStep, Instant)>,
+    stop_reason: Option<String>,
+    /// If that is a stall or a timeout: what was open then, and how much pipeward had failed before.
+    pub given_up: Option<(Diagnosis, u64)>,
+    abnormal: bool,
+    reader_lost: bool,
+    parent_exited: bool,
+    /// When the last signal came that asks a process to end.
+    told_to_end: Option<Instant>,
+    /// How many requests pipeward had answered when it buried the child.
+    unanswered_before: u64,
+    pub last_write: Option<Instant>,
+}
+
+impl Ending {
+    pub fn has_exited(&self) -> bool {
+        self.exited_at.is_some()
+    }
+
+    pub fn exited_at(&self) -> Option<Instant> {
+        self.exited_at
+    }
+
+    pub fn was_abnormal(&self) -> bool {
+        self.abnormal
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        self.stop.is_some()
+    }
+}
+
+impl<O: Observer> Relay<O> {
+    /// Takes every step that is due, and notes when the next one is.
+    pub(super) fn review_ending(&mut self, probe: &mut dyn Probe, now: Instant) {
+        self.review_gateway(now);
+        if !self.ending.has_exited() {
+            self.review_child_streams(probe, now);
+            self.review_stop(now);
+        }
+        self.review_exit(probe, now);
+        self.pass_eof_to_gateway(now);
+    }
+}
