@@ -86,7 +86,7 @@ impl<O: Observer> Books<O> {
         }
     }
 
-    /// Fails the gateway's open work, or with `only_unread` what the child cannot have read.
+    /// Fails the gateway's open work, or with `only_unread` what the child cannot have read in full.
     pub(super) fn fail_open(
         &mut self,
         cause: &Rc<Cause>,
@@ -99,8 +99,8 @@ impl<O: Observer> Books<O> {
         }
     }
 
-    /// Closes the gateway's work that `picked` chooses, given whether it is unread so far, and withdraws
-    /// what it can. Returns each piece with whether the child may have read it, or yet may.
+    /// Closes the gateway's work that `picked` chooses, given whether the child has yet to read some of it,
+    /// and withdraws what it can. Returns each piece with whether the child may have read any of it, or yet may.
     pub(super) fn take_open(
         &mut self,
         picked: impl Fn(&Work, bool) -> bool,
@@ -109,14 +109,16 @@ impl<O: Observer> Books<O> {
     ) -> Vec<(Work, bool)> {
         let never_read = probe.never_read();
         let Lane { outbox, ledger, outlet, .. } = &mut self.lanes[Direction::ToChild];
-        let unread =
+        // A child that decodes JSON from the stream has no need of the newline.
+        let closed = ledger
+            .close_where(|work| picked(work, outbox.has_unread(work.ticket, never_read.saturating_sub(1))));
+        let is_untouched =
             |work: &Work| outbox.is_unwritten(work.ticket) || outbox.lies_in_last(work.ticket, never_read);
-        let mut taken: Vec<(Work, bool)> = ledger
-            .close_where(|work| picked(work, unread(work)))
-            .into_iter()
-            .map(|work| (unread(&work), work))
-            .map(|(unread, work)| (work, !unread))
-            .collect();
+        let with_delivery = |work: Work| {
+            let delivered = !is_untouched(&work);
+            (work, delivered)
+        };
+        let mut taken: Vec<(Work, bool)> = closed.into_iter().map(with_delivery).collect();
 
         let mut queued: HashMap<Ticket, usize> = HashMap::default();
         for (work, _) in

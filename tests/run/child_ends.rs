@@ -123,6 +123,15 @@ fn a_closed_stdin_fails_only_what_was_not_read() {
 }
 
 #[test]
+fn a_request_that_a_closed_stdin_cut_in_half_fails_as_delivered() {
+    for size in [10, 1 << 20] {
+        let mut run = pipeward("", "dd bs=1 count=5 >/dev/null 2>&1; exec <&-; pause").start();
+        run.send(large_call(1, size));
+        assert_eq!(run.failure(1, "stdin_closed")["data"]["delivered"], true);
+    }
+}
+
+#[test]
 fn a_closed_stdout_fails_what_is_open_and_what_follows() {
     on_each_wiring(|wiring| {
         let mut run = pipeward("", "read a; exec >&-; cat >rest").wired(wiring).start();
