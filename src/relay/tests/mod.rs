@@ -3,5 +3,6 @@
 mod exactly_once;
 mod liveness;
 mod sim;
+mod soup;
 mod timing;
 mod turns;
