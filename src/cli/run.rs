@@ -75,6 +75,8 @@ async fn relay(
         tokio::task::spawn_local(observe::serve(address, move |path| driver.borrow_mut().page(path)));
     }
     let obituary = poll_fn(|cx| driver.borrow_mut().poll(cx)).await;
+    // Before the sweep, which may take longer than the gateway waits.
+    record_end(&mut driver.borrow_mut(), &obituary);
     sweep(&driver, options).await;
     let flushed = flush(&driver, options).await;
     if let Some(hooks) = hooks.filter(|_| std::process::id() == 1) {
@@ -85,9 +87,8 @@ async fn relay(
 
     let driver = &mut *driver.borrow_mut();
     driver.stderr.drain(&mut driver.relay);
-    driver.relay.observer().finish();
+    driver.relay.observer().flush();
     stderr.own_up();
-    say_why(&obituary);
     match flushed {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
             tracing::error!("output was lost: cannot write to stdout: {error}");
@@ -177,7 +178,9 @@ async fn attending<T>(
     .await
 }
 
-fn say_why(obituary: &Obituary) {
+fn record_end(driver: &mut Driver, obituary: &Obituary) {
+    driver.stderr.drain(&mut driver.relay);
+    driver.relay.observer().finish();
     let failed = match obituary.failed {
         0 => String::new(),
         1 => "; 1 request failed".into(),

@@ -104,12 +104,16 @@ impl Watch {
         })
     }
 
-    /// Completes the journal, and waits a short while for it to be written.
+    /// Completes the journal.
     pub fn finish(&mut self) {
-        if let Some(journal) = &mut self.journal {
-            self.epilogue.take().into_iter().for_each(|line| journal.write(&line));
-            journal.flush();
+        if let Some((journal, line)) = self.journal.as_mut().zip(self.epilogue.take()) {
+            journal.write(&line);
         }
+    }
+
+    /// Waits a short while for the journal to be written.
+    pub fn flush(&self) {
+        self.journal.iter().for_each(Journal::flush);
     }
 
     fn findings<'a>(&'a self, diagnosis: &'a Diagnosis) -> Findings<'a> {

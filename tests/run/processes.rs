@@ -214,6 +214,16 @@ fn an_orphan_gets_sigterm_and_time_to_act_on_it() {
 }
 
 #[test]
+fn the_end_is_on_record_while_an_orphan_is_still_waited_for() {
+    let mut run = pipeward("--grace 1h --journal journal", "trap '' TERM; (pause) & exit 1").start();
+    run.eof();
+    run.event("exit");
+    wait_until("the last line", || run.file("stderr").contains("exited with code 1"));
+    run.resume();
+    assert_eq!(run.wait().end(), "exit 1");
+}
+
+#[test]
 fn signals_are_forwarded_and_pipeward_keeps_waiting() {
     let script = "for s in TERM INT HUP QUIT USR1 USR2 WINCH ALRM CONT; do trap \"report $s\" $s; done; report ready; while [ ! -e done ]; do sleep 0.01; done";
     let mut run = pipeward("--grace 0s", &format!("ulimit -c 0; {script}")).start();
@@ -239,7 +249,7 @@ fn signals_are_forwarded_and_pipeward_keeps_waiting() {
 
 #[test]
 fn a_leader_forwards_to_the_childs_group_and_a_member_to_the_child_alone() {
-    let script = "(pause) & trap : USR1; report $$ $!; wait; report signalled; pause";
+    let script = "(pause) & trap 'report signalled' USR1; report $$ $!; while :; do sleep 0.01; done";
     let mut run = pipeward("", script).start();
     let pids = run.pids();
     assert_eq!(proc_field(pids[0], "NSpgid"), pids[0].to_string());
