@@ -15,7 +15,7 @@ use crate::config::Options;
 use crate::driver::{ChildStderr, Driver, Stream};
 use crate::observe::{self, Hook, Stderr, Watch};
 use crate::process::{self, Ended, Hooks, Launch, Signals, Spare};
-use crate::relay::{Both, Direction, Obituary, Relay, Settings};
+use crate::relay::{Both, Direction, Obituary, READ_WAIT, Relay, Settings};
 use crate::sys::{self, Status};
 use crate::transport;
 
@@ -78,7 +78,7 @@ async fn relay(
     // Before the sweep, which may take longer than the gateway waits.
     record_end(&mut driver.borrow_mut(), &obituary);
     sweep(&driver, options).await;
-    let flushed = flush(&driver, options).await;
+    let flushed = flush(&driver).await;
     if let Some(hooks) = hooks.filter(|_| std::process::id() == 1) {
         // The end of pid 1 is the end of all others.
         let mut finished = pin!(hooks.finished());
@@ -143,13 +143,13 @@ async fn sweep(driver: &RefCell<Driver>, options: &Options) {
     }
 }
 
-/// Waits for output that a thread is still writing, but only for `--grace` once pipeward is told to end.
-async fn flush(driver: &RefCell<Driver>, options: &Options) -> io::Result<()> {
+/// Waits for output that a thread is still writing, but not for ever once pipeward is told to end.
+async fn flush(driver: &RefCell<Driver>) -> io::Result<()> {
     let mut patience = None;
     attending(driver, |cx, driver| {
         if driver.told_to_end
             && patience
-                .get_or_insert_with(|| Box::pin(tokio::time::sleep(options.grace)))
+                .get_or_insert_with(|| Box::pin(tokio::time::sleep(READ_WAIT)))
                 .as_mut()
                 .poll(cx)
                 .is_ready()

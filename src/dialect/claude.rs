@@ -103,7 +103,7 @@ impl Dialect for Claude {
         }
         meaning.topic = Some(SOLE_TOPIC);
         let effects = &mut meaning.effects;
-        let set = |field| envelope.get(field).filter(|&value| value != Value::NULL);
+        let set = |field| envelope.get(field).filter(|&value| value != Value::NULL && value.0 != b"\"\"");
         match (direction, envelope.text(TYPE).as_deref().unwrap_or_default()) {
             (_, b"control_cancel_request") => effects.extend(envelope.get(REQUEST_ID).map(Effect::Cancel)),
             (Direction::ToChild, b"user")

@@ -78,6 +78,7 @@ impl Dialect for Codex {
             envelope.get(THREAD)
         };
         let mut meaning = Meaning { topic, ..Meaning::default() };
+        envelope.get(TURN).into_iter().for_each(|turn| self.ended_turns.remove(turn));
         let of_ended_turn = envelope.get(ITEM_TURN).is_some_and(|turn| self.ended_turns.contains(turn));
         if direction == Direction::ToChild || heading.kind == Kind::Request || of_ended_turn {
             return meaning;

@@ -9,6 +9,9 @@ use crate::wire::{Envelope, Fields, JSONRPC, METHOD, watch};
 watch! {
     LEGACY_VERSION = ["params", "protocolVersion"];
     MODERN_VERSION = ["params", "_meta", "io.modelcontextprotocol/protocolVersion"];
+    LSP_PROCESS = ["params", "processId"];
+    LSP_ROOT = ["params", "rootUri"];
+    CLIENT_INFO = ["params", "clientInfo"];
     OFFERED_TOKEN = ["params", "_meta", "progressToken"];
     TOKEN = ["params", "progressToken"];
     REQUEST_ID = ["params", "requestId"];
@@ -40,8 +43,12 @@ const OWN_METHODS: [&str; 9] = [
 fn opened_by(envelope: &Envelope<'_>) -> bool {
     match envelope.text(METHOD).as_deref() {
         None => false,
-        // ACP's version is a number, and LSP has none.
-        Some(b"initialize") => envelope.text(LEGACY_VERSION).is_some(),
+        // ACP's version is a number.
+        Some(b"initialize") if envelope.has(LEGACY_VERSION) => envelope.text(LEGACY_VERSION).is_some(),
+        // With none it is a careless client, unless it is LSP or Codex.
+        Some(b"initialize") => {
+            envelope.has(JSONRPC) && !envelope.mentions(&[LSP_PROCESS, LSP_ROOT, CLIENT_INFO])
+        }
         Some(b"ping") => envelope.has(JSONRPC),
         Some(method) => {
             envelope.has(MODERN_VERSION) || OWN_METHODS.iter().any(|own| method.starts_with(own.as_bytes()))

@@ -74,6 +74,8 @@ impl<O: Observer> Books<O> {
     pub(super) fn fail(&mut self, direction: Direction, work: Work, cause: &Rc<Cause>, delivered: bool) {
         self.observer.failure(cause.reason);
         self.liveness.failed(&work.timing);
+        // One failure ends all the prompts that came during a turn, unless the child goes on to the next.
+        self.follow_up.take_if(|_| work.class == Class::Turn && cause.reason != Reason::TooLarge);
         self.unanswered += u64::from(direction == Direction::ToChild && work.class != Class::Standing);
         if delivered && !matches!(work.class, Class::Turn | Class::Background) {
             self.lanes[direction].ledger.remember(Key::of(Value(&work.id)), Late::Drop);

@@ -17,6 +17,7 @@ use crate::wire::Key;
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Warning {
     Mismatch,
+    Doubtful,
     Headers,
     EmptyAnswer,
     Untranslatable,

@@ -28,8 +28,8 @@ use std::io::{self, IoSlice};
 use std::time::{Duration, Instant};
 
 use self::books::{Books, Warning};
-pub use self::ending::Death;
 use self::ending::Ending;
+pub use self::ending::{Death, READ_WAIT};
 pub use self::lane::Both;
 use self::lane::{Inlet, Mode, Outlet};
 pub use self::mask::secrets_among;

@@ -7,7 +7,7 @@ use super::report::Observer;
 use super::work::PlainTurn;
 use super::{Direction, Relay};
 use crate::dialect::{self, Kind, Profile};
-use crate::wire::{self, Frame, JSONRPC};
+use crate::wire::{self, Frame};
 
 /// How long the child's output waits for the gateway's first message.
 const OUTPUT_WAIT: Duration = Duration::from_millis(100);
@@ -27,7 +27,7 @@ impl<O: Observer> Relay<O> {
         let inlet = &mut self.inlets[direction];
         match (inlet.mode, direction) {
             (Mode::Framed, Direction::ToGateway) if self.awaits_first_line => {}
-            (Mode::Framed, _) if inlet.passed.is_inside() => self.finish_passing(now),
+            (Mode::Framed, _) if inlet.passed.is_inside_message() => self.finish_passing(now),
             (Mode::Framed, _) => {
                 self.books.take_frames(direction, &mut inlet.deframer, now);
                 self.books.watch_discarding(direction, inlet, now);
@@ -49,9 +49,7 @@ impl<O: Observer> Relay<O> {
         match direction {
             _ if inlet.mode != Mode::Undecided || inlet.deframer.pending().is_empty() => None,
             Direction::ToGateway => inlet.held_since.map(|since| since + OUTPUT_WAIT),
-            Direction::ToChild if inlet.deframer.envelopes().iter().any(|envelope| envelope.has(JSONRPC)) => {
-                None
-            }
+            Direction::ToChild if inlet.deframer.envelopes().hint_at_rpc() => None,
             // A plain prompt is followed by EOF, so it needs no deadline.
             Direction::ToChild if self.books.profile.is_some_and(Profile::takes_plain_prompt) => None,
             Direction::ToChild => inlet.quiet_for(INPUT_WAIT),
@@ -95,6 +93,7 @@ impl<O: Observer> Relay<O> {
     /// Lets the child's first line settle the dialect, or correct it.
     fn sniff_child(&mut self, now: Instant) {
         let may_pass = self.is_raw();
+        let is_overdue = self.sniff_deadline(Direction::ToGateway).is_some_and(|due| due <= now);
         let inlet = &mut self.inlets[Direction::ToGateway];
         let pending = inlet.deframer.pending();
         let announced = match inlet.deframer.peek() {
@@ -106,11 +105,17 @@ impl<O: Observer> Relay<O> {
                 self.pass_pending(Direction::ToGateway, span.end - span.start);
                 return self.sniff_child(now);
             }
-            None if pending.end - pending.start < MAX_HELD.min(self.books.settings.max_to_gateway) => return,
+            None if !is_overdue
+                && pending.end - pending.start < MAX_HELD.min(self.books.settings.max_to_gateway) =>
+            {
+                return;
+            }
             Some(Frame::Message(message)) if !message.glued => {
                 dialect::detect(Direction::ToGateway, inlet.deframer.bytes(message.value))
             }
-            Some(Frame::Oversize(_)) => dialect::detect(Direction::ToGateway, inlet.deframer.bytes(pending)),
+            None | Some(Frame::Oversize(_)) => {
+                dialect::detect(Direction::ToGateway, inlet.deframer.bytes(pending))
+            }
             _ => None,
         };
         self.awaits_first_line = false;

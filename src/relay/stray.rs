@@ -90,8 +90,8 @@ impl<O: Observer> Books<O> {
             Frame::Message(message) => {
                 self.divert(input.bytes(message.whole));
                 if !message.glued && !message.salvaged {
-                    // An answer that lacks only its `jsonrpc` member.
-                    self.suspect_answers(input, false, now);
+                    // A log line, or an answer that lacks only its `jsonrpc` member.
+                    self.suspect_answers(input, true, now);
                 }
             }
             Frame::Ending(span) if self.stray.mid_line => self.divert(input.bytes(span)),
@@ -100,7 +100,7 @@ impl<O: Observer> Books<O> {
                 let lacks_id = |envelope: Envelope<'_>| {
                     envelope.mentions(&[RESULT, ERROR]) && !envelope.has(ID) && !envelope.has(METHOD)
                 };
-                self.stray.id_pending |= input.envelopes().iter().any(lacks_id);
+                self.stray.id_pending |= !glued && input.envelopes().iter().any(lacks_id);
             }
             Frame::Fragment(span) => tracing::info!(
                 "dropped {} bytes of a message that the child did not finish",
@@ -135,14 +135,14 @@ impl<O: Observer> Books<O> {
         }
     }
 
-    fn suspect_answers(&mut self, input: &Deframer, glued: bool, now: Instant) {
+    fn suspect_answers(&mut self, input: &Deframer, may_be_log: bool, now: Instant) {
         for envelope in input.envelopes().iter().filter(|envelope| envelope.mentions(&[RESULT, ERROR])) {
             let heading = self.dialect.heading(&envelope);
             heading
                 .id
                 .filter(|_| heading.kind.is_answer())
                 .into_iter()
-                .for_each(|id| self.suspect(id, glued, now));
+                .for_each(|id| self.suspect(id, may_be_log, now));
         }
     }
 
@@ -191,15 +191,22 @@ impl<O: Observer> Books<O> {
         }
     }
 
-    fn suspect(&mut self, id: Value<'_>, glued: bool, now: Instant) {
+    /// Starts the wait for a good answer. What `may_be_log` costs a warning only, since the real answer
+    /// may still be minutes away.
+    fn suspect(&mut self, id: Value<'_>, may_be_log: bool, now: Instant) {
         let key = Key::of(id);
-        if let Some(work) = self.lanes[Direction::ToChild]
-            .ledger
-            .get_mut(&key)
-            .filter(|work| !(work.suspect || glued && work.lookalike.is_some()))
-        {
+        let Some(work) = self.lanes[Direction::ToChild].ledger.get_mut(&key).filter(|work| !work.suspect)
+        else {
+            return;
+        };
+        if !may_be_log {
             work.suspect = true;
             self.stray.suspects.push_back((now + SECOND_CHANCE, key, work.ticket));
+        } else if self.first_time(Warning::Doubtful) {
+            tracing::warn!(
+                "the child printed what looks like an answer to request {}, but is not valid JSON-RPC. It went to stderr, and the request stays open",
+                shown(id.0)
+            );
         }
     }
 

@@ -201,9 +201,10 @@ impl<O: Observer> Books<O> {
         if let Some((topic, ticket)) =
             self.follow_up.take_if(|(topic, _)| lane.ledger.get_mut(&turn_key(Value(topic))).is_none())
             && lane.outbox.has_unread(ticket, probe.unread())
-            && lane.refusing.is_none()
         {
+            let refusing = lane.refusing.clone();
             self.open_lasting(Value(&topic), Class::Turn, TURN, ticket, now);
+            refusing.into_iter().for_each(|cause| self.fail_open(&cause, true, probe, now));
         }
     }
 

@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use serde::Deserializer as _;
 
-use super::fields::Field;
+use super::fields::{ERROR, Field, ID, JSONRPC, METHOD, RESULT};
 
 /// The longest watched value that is kept. Real ids and method names are under 100 bytes.
 pub const MAX_FIELD: usize = 64 << 10;
@@ -63,6 +63,11 @@ impl Envelopes {
             let end = next.map_or(self.values.len(), |next| next.first_value);
             Envelope { text: &self.text, values: &self.values[member.first_value..end], member }
         })
+    }
+
+    /// Whether any member of JSON-RPC has begun, in a value that may be incomplete.
+    pub fn hint_at_rpc(&self) -> bool {
+        self.iter().any(|envelope| envelope.mentions(&[JSONRPC, ID, METHOD, RESULT, ERROR]))
     }
 
     pub fn first(&self) -> Option<Envelope<'_>> {

@@ -11,13 +11,13 @@ static NO_FIELDS: LazyLock<Fields> = LazyLock::new(|| Fields::new(&[]));
 pub struct Follower(Option<Box<Scanner>>);
 
 impl Follower {
-    pub fn is_inside(&self) -> bool {
-        self.0.is_some()
+    pub fn is_inside_message(&self) -> bool {
+        self.0.as_ref().is_some_and(|scanner| scanner.found().hint_at_rpc())
     }
 
     pub fn follow(&mut self, mut bytes: &[u8]) {
         loop {
-            if !self.is_inside() {
+            if self.0.is_none() {
                 let Some(start) = memchr::memchr(b'{', bytes) else { return };
                 bytes = &bytes[start..];
                 self.0 = Some(Box::new(Scanner::new(&NO_FIELDS)));

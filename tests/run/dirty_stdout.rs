@@ -122,7 +122,6 @@ fn a_response_that_cannot_be_understood_fails_its_request() {
     let broken = [
         "{\"error\":{\"message\":\"two\nlines\"},\"id\":1,\"jsonrpc\":\"2.0\"}\n",
         "{'jsonrpc': '2.0', 'id': 1, 'result': {}}\n",
-        "{\"id\":1,\"result\":{}}\n",
         "{\"jsonrpc\":\"2.0\",\"id\":1,\"result\":{\"text\":\"two\nlines\"}}\n",
         "{\"jsonrpc\":\"2.0\",\"id\":1,\"result\":None}\n",
         "{\"jsonrpc\":\"2.0\",\"id\":1,\"result\":{\n",
@@ -183,5 +182,14 @@ fn no_part_of_a_broken_message_passes_for_one() {
         finished.stdout.contains("child_exited") && finished.stdout.lines().count() == 1,
         "{}",
         finished.stdout
+    );
+}
+
+#[test]
+fn an_answer_with_no_jsonrpc_member_is_explained() {
+    let finished = printing("", "{\"id\":1,\"result\":{}}\n");
+    assert!(
+        finished.stdout.contains("child_exited")
+            && finished.stderr.contains("looks like an answer to request 1")
     );
 }

@@ -73,6 +73,9 @@ fn auto_knows_both_eras_of_mcp_from_other_json_rpc() {
     let modern = json!({"_meta": {"io.modelcontextprotocol/protocolVersion": "2026-07-28"}});
     let openings = [
         ("initialize", json!({"protocolVersion": "2025-11-25"}), "mcp"),
+        ("initialize", json!({}), "mcp"),
+        ("initialize", json!({"protocolVersion": 1}), "acp"),
+        ("initialize", json!({"clientInfo": {}}), "codex"),
         ("server/discover", json!({}), "mcp"),
         ("vendor/extension", modern, "mcp"),
         ("initialize", json!({"processId": 1, "capabilities": {}}), "jsonrpc"),

@@ -277,9 +277,8 @@ fn death_by_a_signal_is_passed_on_or_turned_into_a_code() {
 #[test]
 fn a_gateway_that_terminates_and_waits_without_reading_is_not_kept_waiting() {
     on_each_wiring(|wiring| {
-        let mut run = pipeward("--grace 50ms", "read a; large 1 2000000; echo; report written; pause")
-            .wired(wiring)
-            .start();
+        let mut run =
+            pipeward("", "read a; large 1 2000000; echo; report written; pause").wired(wiring).start();
         run.send(call(1));
         run.side.line();
         signal(run.pid(), Signal::TERM);

@@ -20,8 +20,8 @@ const DRAIN_ALLOWANCE: usize = 2 << 20;
 /// After the exit, requests are answered until the gateway has been quiet for this long.
 const LINGER_QUIET: Duration = Duration::from_millis(100);
 const LINGER_MAX: Duration = Duration::from_secs(1);
-/// A child that ends this soon after a signal to end was ended by it.
-const SIGNAL_MEMORY: Duration = Duration::from_secs(30);
+/// How long a gateway that may only be waiting for pipeward to end can take between two reads.
+pub const READ_WAIT: Duration = Duration::from_secs(5);
 
 #[derive(Debug, Default)]
 pub(super) enum Phase {
@@ -63,7 +63,7 @@ impl<O: Observer> Relay<O> {
                     let lane = &self.books.lanes[ToGateway];
                     Phase::Flushing(obituary, lane.outbox.next_ticket() + lane.backlog.len() as u64)
                 }
-                Phase::Flushing(obituary, mark) if self.has_flushed(mark, exited_at, now) => {
+                Phase::Flushing(obituary, mark) if self.has_flushed(&obituary, mark, exited_at, now) => {
                     self.leave(obituary, now);
                     Phase::Left
                 }
@@ -119,19 +119,14 @@ impl<O: Observer> Relay<O> {
         match (cause, status) {
             (ExitCause::Clean | ExitCause::Stopped, _) => true,
             (ExitCause::Signal, Status::Signal(libc::SIGPIPE)) => self.books.profile.is_none(),
-            (ExitCause::Signal, Status::Signal(libc::SIGTERM | libc::SIGINT | libc::SIGHUP)) => {
-                self.ending.told_to_end.is_some()
-            }
+            (ExitCause::Signal, _) => self.ending.told_to_end.is_some() && was_asked_for(status),
             _ => false,
         }
     }
 
     fn has_lingered(&mut self, obituary: &Obituary, exited_at: Instant, now: Instant) -> bool {
         let input = &self.inlets[ToChild];
-        if input.ended.is_some()
-            || self.books.lanes[ToGateway].outlet == Outlet::Closed
-            || self.is_impatient(exited_at)
-        {
+        if input.ended.is_some() || self.books.lanes[ToGateway].outlet == Outlet::Closed {
             return true;
         }
         let failed_unasked =
@@ -142,7 +137,7 @@ impl<O: Observer> Relay<O> {
         self.due(if failed_unasked || mid_message { latest } else { quiet.min(latest) }, now)
     }
 
-    fn has_flushed(&mut self, mark: Ticket, exited_at: Instant, now: Instant) -> bool {
+    fn has_flushed(&mut self, obituary: &Obituary, mark: Ticket, exited_at: Instant, now: Instant) -> bool {
         // While it has to stay, pipeward keeps reading: the gateway may not read until it has written.
         let lane = &self.books.lanes[ToGateway];
         if lane.is_drained() || lane.outbox.front_ticket() >= mark || self.inlets[ToChild].is_paused() {
@@ -154,15 +149,14 @@ impl<O: Observer> Relay<O> {
             .flatten()
             .fold(exited_at, Instant::max);
         self.books.lanes[ToGateway].is_drained()
-            || (self.is_impatient(exited_at) && self.due(waiting_since + self.books.settings.grace, now))
+            || (self.is_impatient(obituary.exit.status, exited_at)
+                && self.due(waiting_since + READ_WAIT, now))
     }
 
-    /// Whether the gateway may be waiting for this process to end, rather than reading from it.
-    fn is_impatient(&self, exited_at: Instant) -> bool {
-        // If the gateway went on talking after the signal, that meant something else, such as a reload.
-        let told = self.ending.told_to_end.is_some_and(|told| {
-            told + SIGNAL_MEMORY > exited_at && self.inlets[ToChild].last_read.is_none_or(|last| last <= told)
-        });
+    /// Whether the gateway may be waiting for this process to end, rather than reading from it. Unwrapped,
+    /// the signal would have ended the child with its output unread, and such a wait would be over.
+    fn is_impatient(&self, status: Status, exited_at: Instant) -> bool {
+        let told = self.ending.told_to_end.is_some_and(|told| told > exited_at || was_asked_for(status));
         told || (self.ending.parent_exited && self.goes_with_parent())
     }
 
@@ -170,7 +164,8 @@ impl<O: Observer> Relay<O> {
         let unread = self.books.lanes[ToGateway].outbox.bytes();
         if unread > 0 {
             tracing::warn!(
-                "{unread} bytes of output were lost: the gateway asked for the end, and read nothing more within --grace"
+                "{unread} bytes of output were lost: the gateway asked for the end, and read nothing for {}",
+                spoken(READ_WAIT)
             );
         }
         self.close_input(ToChild, now);
@@ -187,4 +182,9 @@ fn describe(exit: Exit, uptime: Duration) -> String {
         Status::Signal(signal) => format!("killed by {}", signal_name(signal)),
     };
     format!("child {how}{} after {}", if exit.oom { " (out of memory)" } else { "" }, spoken(uptime))
+}
+
+/// Whether it died by one of the signals with which a process is asked to end.
+fn was_asked_for(status: Status) -> bool {
+    matches!(status, Status::Signal(libc::SIGTERM | libc::SIGINT | libc::SIGHUP))
 }

@@ -7,6 +7,7 @@ mod streams;
 use std::time::Instant;
 
 use self::exit::Phase;
+pub use self::exit::READ_WAIT;
 use self::stop::StopStep;
 use super::{Diagnosis, Exit, Observer, Probe, Relay};
 

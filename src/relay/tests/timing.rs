@@ -154,7 +154,7 @@ fn a_slow_gateway_is_waited_for_unless_it_said_to_end() {
     assert!(!sim.has_left());
     sim.relay.told_to_end(sim.now());
     sim.run();
-    leaves_after(&mut sim, 2000);
+    leaves_after(&mut sim, 5000);
 }
 
 #[test]
@@ -186,7 +186,7 @@ fn a_message_that_began_before_the_decision_is_not_cut() {
 
 #[test]
 fn a_pause_in_the_first_message_means_raw_unless_it_is_json_rpc() {
-    for (start, passed) in [(r#"{"a":"#, 5), (r#"{"jsonrpc":"2.0","#, 0)] {
+    for (start, passed) in [(r#"{"a":"#, 5), (r#"{"id":1,"#, 0), (r#"{"jsonrpc":"2.0","#, 0)] {
         let mut sim = Sim::new(settings());
         sim.write(ToChild, start);
         sim.wait(999);
@@ -260,7 +260,7 @@ fn a_good_answer_that_is_held_up_by_the_gateway_still_counts() {
     sim.gateway_appetite = 0;
     sim.write(
         ToGateway,
-        "{\"jsonrpc\":\"2.0\",\"method\":\"n\"}\nsending {\"jsonrpc\":\"2.0\",\"id\":1,\"result\":{\"te...\n",
+        "{\"jsonrpc\":\"2.0\",\"method\":\"n\"}\n{\"jsonrpc\":\"2.0\",\"id\":1,\"result\":{\"te...\n",
     );
     sim.child_sends(answer(1));
     sim.wait(60_000);
@@ -270,13 +270,63 @@ fn a_good_answer_that_is_held_up_by_the_gateway_still_counts() {
 }
 
 #[test]
-fn a_signal_that_the_session_outlived_cuts_no_output_short() {
-    let mut sim = with_open_call(settings());
+fn a_signal_cuts_output_short_only_if_it_killed_the_child() {
+    for (status, leaves) in [(Status::Code(0), false), (Status::Signal(15), true)] {
+        let mut sim = with_open_call(settings());
+        sim.gateway_appetite = 0;
+        sim.relay.told_to_end(sim.now());
+        sim.child_exits(status);
+        sim.wait(4999);
+        assert!(!sim.has_left());
+        sim.wait(60_000);
+        assert_eq!(sim.has_left(), leaves);
+    }
+}
+
+#[test]
+fn after_a_signal_requests_still_get_their_answers() {
+    let mut sim = with_open_call(Settings { grace: Duration::ZERO, ..settings() });
     sim.relay.told_to_end(sim.now());
-    sim.wait(10);
+    sim.child_exits(Status::Signal(15));
+    sim.wait(50);
     sim.gateway_sends(call(2));
-    sim.gateway_appetite = 0;
-    sim.child_exits(Status::Code(0));
-    sim.wait(60_000);
-    assert!(!sim.has_left());
+    sim.wait(1000);
+    assert_eq!((sim.has_left(), sim.received().len()), (true, 2));
+}
+
+#[test]
+fn what_may_be_a_log_line_fails_no_request() {
+    for line in [
+        r#"{"id":1,"result":"cache miss"}"#,
+        r#"{"id":1,"error":{"message":"retrying"}}"#,
+        r#"send: {"jsonrpc":"2.0","id":1,"result":{"a..."#,
+    ] {
+        let mut sim = with_open_call(settings());
+        sim.write(ToGateway, &format!("{line}\n"));
+        sim.wait(60_000);
+        sim.child_sends(answer(1));
+        assert_eq!(sim.received(), [answer(1)], "{line}");
+    }
+}
+
+#[test]
+fn a_message_over_several_lines_may_pause() {
+    let mut sim = with_open_call(settings());
+    sim.write(ToGateway, "{\n\"jsonrpc\":\"2.0\",\n\"id\":1,\n");
+    sim.wait(9000);
+    sim.write(ToGateway, "\"result\":{}\n}\n");
+    assert_eq!(sim.received(), [answer(1)]);
+}
+
+#[test]
+fn unfinished_json_before_the_decision_swallows_no_answer() {
+    for early in ["{\n \"a\":\n", "config {\"name\":\"x"] {
+        let mut sim = Sim::new(settings());
+        sim.write(ToGateway, early);
+        sim.wait(100);
+        sim.gateway_sends(call(1));
+        sim.child_sends(answer(1));
+        assert_eq!(sim.received_text().lines().last(), Some(answer(1).to_string().as_str()));
+        assert_eq!(sim.state(), "idle");
+    }
 }

@@ -403,3 +403,26 @@ fn the_exit_after_a_failed_turn_tells_of_that_turn() {
     let obituary = sim.relay.observer().obituary.take().unwrap();
     assert_eq!((obituary.failed, obituary.diagnosis.work.unwrap().open_for.as_secs()), (1, 300));
 }
+
+#[test]
+fn a_prompt_that_finds_stdin_closed_during_a_turn_fails_after_it() {
+    let mut sim = after(&[PROMPT, INIT]);
+    sim.child_closes_stdin();
+    sim.wait(1000);
+    play(&mut sim, &[PROMPT]);
+    sim.write(ToGateway, &format!("{}\n", &RESULT[2..]));
+    let results = sim.received();
+    assert_eq!(
+        (results.len(), &results[1]["pipeward"]["reason"], &results[1]["pipeward"]["delivered"]),
+        (2, &json!("stdin_closed"), &json!(false))
+    );
+}
+
+#[test]
+fn a_first_line_that_arrives_slowly_still_settles_the_dialect() {
+    let mut sim = after(&["> plain"]);
+    sim.write(ToGateway, r#"{"type":"system","subtype":"init","tools":["#);
+    sim.wait(1000);
+    sim.write(ToGateway, "]}\n");
+    assert_eq!(last_words(&mut sim)[1]["is_error"], true);
+}

@@ -29,6 +29,8 @@ const MAX_PADDING: u64 = 4096;
 const NEWLINE_WAIT: Duration = Duration::from_millis(100);
 /// How long a value that spans lines waits for its next line, holding up all that follows it.
 const NEXT_LINE_WAIT: Duration = Duration::from_secs(1);
+/// The same, once it has shown itself to be a message that is printed over several lines.
+const PRETTY_WAIT: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum State {
@@ -110,6 +112,7 @@ impl Deframer {
     pub fn patience(&self) -> Option<Duration> {
         match self.state {
             State::After(_) => Some(NEWLINE_WAIT),
+            State::Value if self.awaits_next_line() && self.is_pretty_message() => Some(PRETTY_WAIT),
             State::Value if self.awaits_next_line() => Some(NEXT_LINE_WAIT),
             _ => None,
         }

@@ -1,6 +1,7 @@
 //! Following something that began like a JSON value, until it ends, breaks or outgrows the limit.
 
 use super::{Deframer, Frame, Oversize, State};
+use crate::wire::JSONRPC;
 use crate::wire::scan::Step;
 
 /// How often the same bytes are searched again for a message that a false start swallowed. The bound
@@ -15,6 +16,8 @@ pub(super) struct Candidate {
     pub body_end: Option<u64>,
     pub glued: bool,
     pub multiline: bool,
+    /// It has more line breaks than a message that was merely cut short.
+    several_breaks: bool,
     /// Where its last line begins.
     last_line: u64,
     /// The limit that it passed. From then on its bytes are dropped as they are scanned.
@@ -67,6 +70,10 @@ impl Deframer {
         self.state = State::Value;
     }
 
+    pub(super) fn is_pretty_message(&self) -> bool {
+        self.candidate.several_breaks && self.envelopes().iter().any(|envelope| envelope.has(JSONRPC))
+    }
+
     pub(super) fn awaits_next_line(&self) -> bool {
         let candidate = &self.candidate;
         let declared_more = candidate.body_end.is_some_and(|end| end > self.cursor);
@@ -106,6 +113,7 @@ impl Deframer {
                 Step::Done(length) => return self.end_value(self.cursor + length as u64),
             }
             if at_newline {
+                self.candidate.several_breaks = self.candidate.multiline;
                 self.candidate.multiline = true;
                 self.candidate.last_line = stop;
             }
