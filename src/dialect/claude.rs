@@ -109,7 +109,9 @@ impl Dialect for Claude {
             (Direction::ToChild, b"user")
                 if !set(UUID).is_some_and(|uuid| self.past_prompts.contains(uuid)) =>
             {
-                set(UUID).map(|uuid| self.prompts.insert(uuid));
+                if let Some(uuid) = set(UUID) {
+                    self.prompts.insert(uuid);
+                }
                 effects.push(Effect::Turn(None));
             }
             (Direction::ToChild, _) => {}
@@ -127,7 +129,7 @@ impl Dialect for Claude {
                 if parent.is_none_or(|parent| self.older_tasks.is_empty() || self.tools.contains(parent)) {
                     effects.extend((kind == b"assistant" && parent.is_none()).then_some(Effect::Turn(None)));
                     effects.push(Effect::Progress);
-                    envelope.all(TOOL_USE).for_each(|id| _ = self.tools.insert(id));
+                    envelope.all(TOOL_USE).for_each(|id| self.tools.insert(id));
                 }
                 if parent.is_some() {
                     effects.push(Effect::Background(!self.tasks.is_empty()));
@@ -202,14 +204,14 @@ impl Claude {
                 self.tasks.clear();
                 let ambient = envelope.all(TASKS_AMBIENT).filter(|&flag| flag == Value::TRUE).count();
                 if envelope.all(TASKS).count() > ambient {
-                    envelope.all(TASKS).for_each(|task| _ = self.tasks.insert(task));
+                    envelope.all(TASKS).for_each(|task| self.tasks.insert(task));
                 }
             }
             (b"task_started", Some(task))
                 if envelope.get(BACKGROUNDED) != Some(Value::FALSE)
                     && envelope.get(AMBIENT) != Some(Value::TRUE) =>
             {
-                _ = self.tasks.insert(task)
+                self.tasks.insert(task)
             }
             (_, Some(task)) if over || subtype == b"task_notification" => self.tasks.remove(task),
             _ => {}

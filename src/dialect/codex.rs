@@ -78,7 +78,9 @@ impl Dialect for Codex {
             envelope.get(THREAD)
         };
         let mut meaning = Meaning { topic, ..Meaning::default() };
-        envelope.get(TURN).into_iter().for_each(|turn| self.ended_turns.remove(turn));
+        if let Some(turn) = envelope.get(TURN) {
+            self.ended_turns.remove(turn);
+        }
         let of_ended_turn = envelope.get(ITEM_TURN).is_some_and(|turn| self.ended_turns.contains(turn));
         if direction == Direction::ToChild || heading.kind == Kind::Request || of_ended_turn {
             return meaning;
@@ -101,7 +103,9 @@ impl Dialect for Codex {
                 effects.extend([Effect::Turn(envelope.get(TURN)), Effect::Progress])
             }
             b"turn/completed" | b"turn.completed" | b"turn.failed" => {
-                envelope.get(TURN).map(|turn| self.ended_turns.insert(turn));
+                if let Some(turn) = envelope.get(TURN) {
+                    self.ended_turns.insert(turn);
+                }
                 effects.push(Effect::TurnEnded);
             }
             b"item/started" => effects.extend(tool(ITEM, ITEM_TYPE, true)),

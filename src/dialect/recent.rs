@@ -19,14 +19,11 @@ impl Recent {
         self.0.contains(&Key::of(id).digest())
     }
 
-    /// Returns whether the id is new.
-    pub fn insert(&mut self, id: Value<'_>) -> bool {
-        let new = !self.contains(id);
-        if new {
+    pub fn insert(&mut self, id: Value<'_>) {
+        if !self.contains(id) {
             self.0.truncate(CAPACITY - 1);
             self.0.push_front(Key::of(id).digest());
         }
-        new
     }
 
     pub fn remove(&mut self, id: Value<'_>) {

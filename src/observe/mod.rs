@@ -113,7 +113,9 @@ impl Watch {
 
     /// Waits a short while for the journal to be written.
     pub fn flush(&self) {
-        self.journal.iter().for_each(Journal::flush);
+        if let Some(journal) = &self.journal {
+            journal.flush();
+        }
     }
 
     fn findings<'a>(&'a self, diagnosis: &'a Diagnosis) -> Findings<'a> {
@@ -125,7 +127,9 @@ impl Watch {
     }
 
     fn publish(&mut self, line: Vec<u8>) {
-        self.journal.iter_mut().for_each(|journal| journal.write(&line));
+        if let Some(journal) = &mut self.journal {
+            journal.write(&line);
+        }
         if let Some(hook) = &self.hook {
             hook(line, false);
         }
@@ -176,7 +180,9 @@ impl Observer for Watch {
         self.tally.exits[obituary.cause as usize] += 1;
         let line = self.line(Event::exit(obituary, self.findings(&obituary.diagnosis)));
         // Before the gateway hears of it, since some kill pipeward the moment they do.
-        self.hook.iter().for_each(|hook| hook(line.clone(), true));
+        if let Some(hook) = &self.hook {
+            hook(line.clone(), true);
+        }
         self.epilogue = Some(line);
     }
 }

@@ -131,7 +131,9 @@ impl Shared {
                 rest = &rest[drain(rest)..];
                 let mut state = self.lock();
                 (state.taken, state.progressed) = (rest.len(), Instant::now());
-                state.on_progress.take().into_iter().for_each(Waker::wake);
+                if let Some(waker) = state.on_progress.take() {
+                    waker.wake();
+                }
                 self.changed.notify_all();
             }
             batch.clear();

@@ -76,7 +76,9 @@ impl Hooks {
         if dropped > 0 {
             self.warn(format_args!("is too slow, so it missed {dropped} of the events"));
         }
-        now.into_iter().for_each(|event| self.start(&event));
+        if let Some(event) = now {
+            self.start(&event);
+        }
     }
 
     /// Waits for the hooks that run. The `Signals` must be polled meanwhile.
@@ -107,7 +109,9 @@ impl Hooks {
                 state.running -= 1;
                 state.waiting.pop_front()
             };
-            next.into_iter().for_each(|event| this.start(&event));
+            if let Some(event) = next {
+                this.start(&event);
+            }
             this.0.all_done.notify_one();
         });
     }

@@ -4,6 +4,7 @@ use std::time::Instant;
 
 use super::lane::{Both, Lane};
 use super::liveness::Liveness;
+use super::malformed::Malformed;
 use super::outbox::Ticket;
 use super::report::{Dropped, Label, Observer, Stamp};
 use super::settings::Settings;
@@ -39,6 +40,7 @@ pub(super) struct Books<O> {
     pub follow_up: Option<(Label, Ticket)>,
     pub gateway_ended: bool,
     pub stray: Stray,
+    pub malformed: Malformed,
     pub tail: Tail,
     pub stamps: u64,
     /// How many requests that the gateway was waiting for pipeward has failed.
@@ -62,6 +64,7 @@ impl<O: Observer> Books<O> {
             dialect: (profile.unwrap_or(dialect::PLAINEST).start)(),
             lanes: Both::default(),
             stray: Stray::default(),
+            malformed: Malformed::default(),
             tail: Tail::default(),
             stamps: 0,
             unanswered: 0,

@@ -233,6 +233,8 @@ impl<O: Observer> Books<O> {
         }
         if direction == Direction::ToGateway {
             self.warn_if_empty(envelope);
+            // The rest of a broken answer would have come before a whole one.
+            self.malformed.id_pending = false;
         }
         arrival.stamp.progress = direction == Direction::ToGateway;
         arrival.stamp.latency = Some(now - work.opened);

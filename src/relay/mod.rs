@@ -11,6 +11,7 @@ mod intake;
 mod lane;
 mod ledger;
 mod liveness;
+mod malformed;
 mod mask;
 mod outbox;
 mod oversize;
@@ -149,7 +150,7 @@ impl<O: Observer> Relay<O> {
     /// The driver chose not to read for now, so the stream must not count as quiet.
     pub fn held_up(&mut self, direction: Direction, now: Instant) {
         self.inlets[direction].last_read = Some(now);
-        self.books.stray.hindered = Some(now);
+        self.books.malformed.hindered = Some(now);
     }
 
     pub fn input_ended(&mut self, direction: Direction, now: Instant) {
@@ -218,7 +219,10 @@ impl<O: Observer> Relay<O> {
             self.inlets[direction].set_paused(paused, now);
         }
         let held = Direction::ALL.map(|direction| self.input_deadline(direction));
-        [self.deadline, liveness, self.books.stray.deadline(), held[0], held[1]].into_iter().flatten().min()
+        [self.deadline, liveness, self.books.malformed.deadline(), held[0], held[1]]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     pub fn next_action(&mut self) -> Option<Action> {
@@ -249,11 +253,11 @@ impl<O: Observer> Relay<O> {
 
     #[inline]
     fn review_suspects(&mut self, now: Instant) {
-        if self.books.stray.deadline().is_some() {
+        if self.books.malformed.deadline().is_some() {
             let output = &self.inlets[Direction::ToGateway];
             let arriving = output.last_read == Some(now) && output.deframer.is_mid_value();
             if arriving || output.is_paused() {
-                self.books.stray.hindered = Some(now);
+                self.books.malformed.hindered = Some(now);
             }
             self.books.fail_suspects(now);
         }

@@ -204,7 +204,9 @@ impl<O: Observer> Books<O> {
         {
             let refusing = lane.refusing.clone();
             self.open_lasting(Value(&topic), Class::Turn, TURN, ticket, now);
-            refusing.into_iter().for_each(|cause| self.fail_open(&cause, true, probe, now));
+            if let Some(cause) = refusing {
+                self.fail_open(&cause, true, probe, now);
+            }
         }
     }
 

@@ -146,7 +146,9 @@ impl Liveness {
                 .into_iter()
                 .chain(self.timeouts.request)
                 .min();
-            first_look.into_iter().for_each(|wait| self.review_by(now + wait));
+            if let Some(wait) = first_look {
+                self.review_by(now + wait);
+            }
         }
         let topic = topic.map(|name| self.topic(name));
         if let Some(topic) = &topic {
@@ -215,7 +217,9 @@ impl Liveness {
     }
 
     pub fn turn_ended(&mut self, topic: Value<'_>, now: Instant) {
-        self.topics.get(&Key::of(topic)).into_iter().for_each(|topic| topic.turn_ended.set(Some(now)));
+        if let Some(topic) = self.topics.get(&Key::of(topic)) {
+            topic.turn_ended.set(Some(now));
+        }
     }
 
     /// pipeward is failing this work. If that ends a stall, it is no recovery.
@@ -226,7 +230,7 @@ impl Liveness {
     pub fn tool(&mut self, topic: Value<'_>, id: Value<'_>, open: bool) {
         if let Some(topic) = self.topics.get(&Key::of(topic)) {
             let mut tools = topic.tools.borrow_mut();
-            if open { _ = tools.insert(id) } else { tools.remove(id) }
+            if open { tools.insert(id) } else { tools.remove(id) }
         }
     }
 

@@ -55,7 +55,9 @@ impl<O: Observer> Relay<O> {
         };
         let lefts = || self.books.lanes[ToChild].ledger.iter().filter_map(left);
         let (expired, next) = (lefts().any(|left| left == 0), lefts().filter(|&left| left > 0).min());
-        next.into_iter().for_each(|next| self.books.liveness.review_by(now + Duration::from_nanos(next)));
+        if let Some(next) = next {
+            self.books.liveness.review_by(now + Duration::from_nanos(next));
+        }
         if expired {
             let text = |work: &Work| {
                 format!("{} did not finish within {} (--request-timeout)", work.title(), spoken(limit))
