@@ -147,7 +147,7 @@ async fn sweep(driver: &RefCell<Driver>, options: &Options) {
 async fn flush(driver: &RefCell<Driver>) -> io::Result<()> {
     let mut patience = None;
     attending(driver, |cx, driver| {
-        if driver.told_to_end
+        if driver.relay.was_told_to_end()
             && patience
                 .get_or_insert_with(|| Box::pin(tokio::time::sleep(READ_WAIT)))
                 .as_mut()

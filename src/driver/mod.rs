@@ -36,8 +36,6 @@ pub struct Driver {
     pub child: Option<Child>,
     pub stderr: ChildStderr,
     pub signals: Signals,
-    /// A signal has come that asks a process to end.
-    pub told_to_end: bool,
     abandoned: Both<bool>,
     /// Tells whether any of the sources of rare events needs polling.
     rare: Flagged,
@@ -59,7 +57,6 @@ impl Driver {
             child,
             stderr,
             signals,
-            told_to_end: false,
             abandoned: Both::default(),
             rare: Flagged::new(),
             timer: Timer::new(),
@@ -133,7 +130,6 @@ impl Driver {
             }
             match signal {
                 libc::SIGTERM | libc::SIGINT | libc::SIGHUP | libc::SIGQUIT => {
-                    self.told_to_end = true;
                     self.relay.told_to_end(now);
                 }
                 libc::SIGTSTP => {

@@ -129,12 +129,12 @@ impl<O: Observer> Books<O> {
             *queued.entry(work.ticket).or_default() += 1;
         }
         if !queued.is_empty() {
-            let mut stamps = Vec::new();
             // A batch goes on as it is if anything in it is still wanted.
             let all_taken =
                 |ticket, messages| queued.get(&ticket) == Some(&messages) && queued.remove(&ticket).is_some();
-            outbox.withdraw(all_taken, |stamp| stamps.push(stamp));
-            stamps.into_iter().for_each(|stamp| self.drop_message(stamp, Dropped::Refused, now));
+            for stamp in outbox.withdraw(all_taken) {
+                self.drop_message(stamp, Dropped::Refused, now);
+            }
         }
         for (work, delivered) in &mut taken {
             *delivered |= queued.contains_key(&work.ticket);

@@ -155,11 +155,9 @@ impl Outbox {
     }
 
     /// Removes the unwritten entries that `unwanted` picks, given each ticket and how many messages it has.
-    pub fn withdraw(
-        &mut self,
-        mut unwanted: impl FnMut(Ticket, usize) -> bool,
-        mut dropped: impl FnMut(Stamp),
-    ) {
+    /// Returns their stamps.
+    pub fn withdraw(&mut self, mut unwanted: impl FnMut(Ticket, usize) -> bool) -> Vec<Stamp> {
+        let mut dropped = Vec::new();
         let mut chain = std::mem::take(&mut self.chain);
         let mut stamps = std::mem::take(&mut self.stamps);
         let mut written = self.front_written;
@@ -170,18 +168,19 @@ impl Outbox {
                 self.stamps.extend(stamps.drain(..entry.stamps));
             } else {
                 chain.advance(entry.len);
-                stamps.drain(..entry.stamps).for_each(&mut dropped);
+                dropped.extend(stamps.drain(..entry.stamps));
             }
             keep
         });
+        dropped
     }
 
-    /// Drops everything, for when nothing can be written any more.
-    pub fn clear(&mut self, dropped: impl FnMut(Stamp)) {
+    /// Drops everything, for when nothing can be written any more. Returns the stamps.
+    pub fn clear(&mut self) -> VecDeque<Stamp> {
         self.chain = Chain::default();
         self.entries = VecDeque::new();
         self.front_written = 0;
-        std::mem::take(&mut self.stamps).into_iter().for_each(dropped);
+        std::mem::take(&mut self.stamps)
     }
 
     #[inline]

@@ -49,6 +49,10 @@ impl<O: Observer> Relay<O> {
         self.ending.told_to_end = Some(now);
     }
 
+    pub fn was_told_to_end(&self) -> bool {
+        self.ending.told_to_end.is_some()
+    }
+
     pub(super) fn review_exit(&mut self, probe: &mut dyn Probe, now: Instant) {
         let Some(exited_at) = self.ending.exited_at else { return };
         loop {
@@ -119,7 +123,7 @@ impl<O: Observer> Relay<O> {
         match (cause, status) {
             (ExitCause::Clean | ExitCause::Stopped, _) => true,
             (ExitCause::Signal, Status::Signal(libc::SIGPIPE)) => self.books.profile.is_none(),
-            (ExitCause::Signal, _) => self.ending.told_to_end.is_some() && was_asked_for(status),
+            (ExitCause::Signal, _) => self.was_told_to_end() && was_asked_for(status),
             _ => false,
         }
     }

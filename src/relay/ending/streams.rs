@@ -90,9 +90,9 @@ impl<O: Observer> Relay<O> {
         let lane = &mut self.books.lanes[direction];
         if std::mem::replace(&mut lane.outlet, Outlet::Closed) != Outlet::Closed {
             lane.backlog = Backlog::default();
-            let mut stamps = Vec::new();
-            lane.outbox.clear(|stamp| stamps.push(stamp));
-            stamps.into_iter().for_each(|stamp| self.books.drop_message(stamp, Dropped::NoReader, now));
+            for stamp in lane.outbox.clear() {
+                self.books.drop_message(stamp, Dropped::NoReader, now);
+            }
             self.actions.push_back(Action::CloseOutput(direction));
         }
     }

@@ -133,22 +133,9 @@ impl Liveness {
             return Timing::default();
         }
         self.running += 1;
-        if self.running == 1
-            || self.next_review.is_none()
-            || self.parked
-            || self.stalled_since.is_some()
-            || self.cpu_busy
-        {
-            let first_look = self
-                .timeouts
-                .stall
-                .map(|stall| stall - self.window())
-                .into_iter()
-                .chain(self.timeouts.request)
-                .min();
-            if let Some(wait) = first_look {
-                self.review_by(now + wait);
-            }
+        let first_sample = self.timeouts.stall.map(|stall| stall - self.window());
+        if let Some(wait) = first_sample.into_iter().chain(self.timeouts.request).min() {
+            self.review_by(now + wait);
         }
         let topic = topic.map(|name| self.topic(name));
         if let Some(topic) = &topic {
