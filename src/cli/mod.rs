@@ -9,7 +9,7 @@ use std::process::ExitCode;
 use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::config::Options;
+use crate::config::{ChildOptions, Options, StdioOptions};
 use crate::process;
 
 /// The exit status for pipeward's own failures, as `env` and `timeout` use it.
@@ -57,6 +57,10 @@ enum Command {
 
         #[command(flatten)]
         options: Options,
+        #[command(flatten)]
+        child: ChildOptions,
+        #[command(flatten)]
+        stdio: StdioOptions,
     },
 }
 
@@ -79,7 +83,7 @@ pub fn main() -> ExitCode {
         }
     }
     match parse(arguments) {
-        Ok(Command::Run { command, options }) => run::run(&options, &command),
+        Ok(Command::Run { command, options, child, stdio }) => run::run(&options, &child, &stdio, &command),
         Err(error) => {
             let _ = error.print();
             if error.use_stderr() { OWN_FAILURE.into() } else { ExitCode::SUCCESS }

@@ -11,7 +11,7 @@ use std::task::{Context, Poll};
 use std::time::Instant;
 
 use super::OWN_FAILURE;
-use crate::config::Options;
+use crate::config::{ChildOptions, Options, StdioOptions};
 use crate::driver::{ChildStderr, Driver, Stream};
 use crate::observe::{self, Hook, Stderr, Watch};
 use crate::process::{self, Ended, Hooks, Launch, Signals, Spare};
@@ -19,19 +19,19 @@ use crate::relay::{Both, Direction, Obituary, READ_WAIT, Relay, Settings};
 use crate::sys::{self, Status};
 use crate::transport;
 
-pub fn run(options: &Options, command: &[OsString]) -> ExitCode {
+pub fn run(options: &Options, child: &ChildOptions, stdio: &StdioOptions, command: &[OsString]) -> ExitCode {
     if let Some((program, arguments)) = command.split_first().filter(|_| is_disabled()) {
         let error = process::exec_directly(program, arguments);
         let _ = writeln!(io::stderr(), "pipeward: {}", error.text);
         return ExitCode::from(error.code as u8);
     }
-    let settings = options.relay_settings(command);
+    let settings = Settings { exit_with_parent: stdio.exit_with_parent, ..options.relay_settings(command) };
     let stderr = Stderr::new();
     observe::log::init(options.log_level, options.log_format, &settings.name, stderr.clone());
 
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build_local(Default::default());
     let outcome = runtime.and_then(|runtime| {
-        let outcome = runtime.block_on(relay(options, settings, command, &stderr));
+        let outcome = runtime.block_on(relay(options, child, settings, command, &stderr));
         runtime.shutdown_background();
         outcome
     });
@@ -43,7 +43,7 @@ pub fn run(options: &Options, command: &[OsString]) -> ExitCode {
     match status {
         Status::Code(code) => ExitCode::from(code as u8),
         Status::Signal(signal) => {
-            if !options.signal_exit_code {
+            if !stdio.signal_exit_code {
                 sys::die_by(signal);
             }
             ExitCode::from(status.as_code() as u8)
@@ -58,6 +58,7 @@ fn is_disabled() -> bool {
 
 async fn relay(
     options: &Options,
+    child: &ChildOptions,
     settings: Settings,
     command: &[OsString],
     stderr: &Stderr,
@@ -68,7 +69,7 @@ async fn relay(
     let watch =
         Watch::new(&settings.name, options.journal.as_deref(), hook, options.share_stderr, stderr.clone());
     let relay = Relay::new(settings, watch, Instant::now())?;
-    let driver = Rc::new(RefCell::new(start(relay, &options.launch(command), signals, stderr)?));
+    let driver = Rc::new(RefCell::new(start(relay, &child.launch(command), signals, stderr)?));
     driver.borrow_mut().relay.observer().started();
     if let Some(address) = options.metrics.clone() {
         let driver = driver.clone();
@@ -77,7 +78,7 @@ async fn relay(
     let obituary = poll_fn(|cx| driver.borrow_mut().poll(cx)).await;
     // Before the sweep, which may take longer than the gateway waits.
     record_end(&mut driver.borrow_mut(), &obituary);
-    sweep(&driver, options).await;
+    sweep(&driver, options, child).await;
     let flushed = flush(&driver).await;
     if let Some(hooks) = hooks.filter(|_| std::process::id() == 1) {
         // The end of pid 1 is the end of all others.
@@ -125,7 +126,7 @@ fn start(relay: Relay<Watch>, launch: &Launch, signals: Signals, stderr: &Stderr
 }
 
 /// Ends what the child left behind.
-async fn sweep(driver: &RefCell<Driver>, options: &Options) {
+async fn sweep(driver: &RefCell<Driver>, options: &Options, child_options: &ChildOptions) {
     let (child, spare) = {
         let Driver { child, relay, .. } = &mut *driver.borrow_mut();
         (
@@ -133,7 +134,7 @@ async fn sweep(driver: &RefCell<Driver>, options: &Options) {
             if relay.stopped_child() {
                 Spare::Nothing
             } else {
-                options.orphans.spare(relay.serves_gateway())
+                child_options.orphans.spare(relay.serves_gateway())
             },
         )
     };

@@ -1,6 +1,8 @@
 //! The options, each defined once.
 
 mod name;
+mod network;
+mod processes;
 mod units;
 
 use std::ffi::OsString;
@@ -9,13 +11,14 @@ use std::time::Duration;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 
+pub use self::processes::{ChildOptions, StdioOptions};
 use self::units::Limit;
 use crate::dialect;
 use crate::observe::log::{LogFormat, LogLevel};
-use crate::process::{Launch, Spare};
 use crate::relay::{self, DialectChoice, OnStall, Settings, Timeouts};
 use crate::wire::Framing;
 
+/// What every relay has.
 #[derive(Clone, Debug, clap::Args)]
 pub struct Options {
     /// Name in errors, logs and the `transport` label [default: from the command]
@@ -26,7 +29,7 @@ pub struct Options {
     #[arg(long, default_value = "auto", value_parser = dialect_choice(), help_heading = "Messages")]
     pub dialect: DialectChoice,
 
-    /// How messages are delimited on pipeward's own stdio
+    /// How messages are delimited on the gateway's side
     #[arg(
         long,
         default_value = "lines",
@@ -36,7 +39,7 @@ pub struct Options {
     )]
     pub framing: Framing,
 
-    /// How messages are delimited on the child's stdio
+    /// How messages are delimited on the child's side
     #[arg(
         long,
         default_value = "lines",
@@ -79,35 +82,14 @@ pub struct Options {
     #[arg(long, value_name = "DURATION", default_value = "off", value_parser = units::timeout, help_heading = "Liveness")]
     pub request_timeout: Limit,
 
-    /// Hold back the gateway's EOF until open requests are answered, at most this long
+    /// Hold back the gateway's EOF until open requests are answered, at most this long. For `serve`, also
+    /// how long open work gets after SIGTERM, which is otherwise 20s
     #[arg(long, value_name = "DURATION", default_value = "off", value_parser = units::limit, help_heading = "Processes")]
     pub drain_timeout: Limit,
 
     /// Wait between the steps of stopping a child: EOF, SIGTERM, SIGKILL
     #[arg(long, value_name = "DURATION", default_value = "2s", value_parser = units::duration, help_heading = "Processes")]
     pub grace: Duration,
-
-    /// What becomes of the helpers of a child that exited by itself. `auto` kills all for MCP, and
-    /// otherwise spares those that called setsid
-    #[arg(long, default_value = "auto", help_heading = "Processes")]
-    pub orphans: Orphans,
-
-    /// Stop the child when pipeward's parent exits. For MCP this always holds
-    #[arg(long, help_heading = "Processes")]
-    pub exit_with_parent: bool,
-
-    /// The child's oom_score_adj, from -1000 to 1000. A high one makes memory pressure take it before
-    /// the gateway [default: inherit]
-    #[arg(long, value_name = "N", allow_negative_numbers = true, value_parser = clap::value_parser!(i32).range(-1000..=1000), help_heading = "Processes")]
-    pub oom_score_adj: Option<i32>,
-
-    /// The cgroup directory to read out-of-memory kills from [default: pipeward's own]
-    #[arg(long, value_name = "DIR", help_heading = "Processes")]
-    pub cgroup_dir: Option<PathBuf>,
-
-    /// Exit with 128+N instead of dying by the signal that killed the child
-    #[arg(long, help_heading = "Processes")]
-    pub signal_exit_code: bool,
 
     /// Serve /metrics, /healthz, /readyz and /status. A bare port means 127.0.0.1
     #[arg(long, value_name = "HOST:PORT", value_parser = units::address, help_heading = "Watching")]
@@ -121,7 +103,7 @@ pub struct Options {
     #[arg(long, value_name = "CMD", help_heading = "Watching")]
     pub on_event: Option<OsString>,
 
-    /// Put the masked end of the child's stderr in stall and exit events
+    /// Put the masked end of the child's stderr in stall and exit events, and in the failure answers of `serve`
     #[arg(long, help_heading = "Watching")]
     pub share_stderr: bool,
 
@@ -137,23 +119,6 @@ pub struct Options {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum OnOversize {
     Error,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
-pub enum Orphans {
-    Auto,
-    Kill,
-    Keep,
-}
-
-impl Orphans {
-    pub fn spare(self, serves_gateway: bool) -> Spare {
-        match self {
-            Self::Keep => Spare::Everything,
-            Self::Auto if !serves_gateway => Spare::OtherSessions,
-            Self::Auto | Self::Kill => Spare::Nothing,
-        }
-    }
 }
 
 fn dialect_choice() -> impl TypedValueParser<Value = DialectChoice> {
@@ -196,16 +161,10 @@ impl Options {
             on_stall: self.on_stall,
             drain_timeout: self.drain_timeout.0,
             grace: self.grace,
-            exit_with_parent: self.exit_with_parent,
+            exit_with_parent: false,
+            eof_is_goodbye: false,
+            answers_show_stderr: true,
             secrets: relay::secrets_among(&words, environment),
-        }
-    }
-
-    pub fn launch(&self, command: &[OsString]) -> Launch {
-        Launch {
-            command: command.to_vec(),
-            oom_score_adj: self.oom_score_adj,
-            cgroup_dir: self.cgroup_dir.clone(),
         }
     }
 }

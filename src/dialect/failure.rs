@@ -14,6 +14,8 @@ named_enum! {
         Stalled = "stalled",
         Timeout = "timeout",
         TooLarge = "too_large",
+        Unreachable = "unreachable",
+        LinkLost = "link_lost",
         Overloaded = "overloaded",
         /// The child's answer was not valid JSON.
         Malformed = "malformed",

@@ -3,12 +3,17 @@
 use std::sync::LazyLock;
 
 use super::{Dialect, Kind, Profile, rpc};
-use crate::wire::{Fields, JSONRPC};
+use crate::wire::{Fields, JSONRPC, METHOD};
 
 pub static PROFILE: Profile = Profile {
     name: "jsonrpc",
     fields: LazyLock::new(|| Fields::new(&[])),
-    opened_by: |envelope| envelope.has(JSONRPC) && rpc::heading(envelope).kind != Kind::Other,
+    opened_by: |envelope| {
+        // Two ends of a link count each other's records, so whatever carries them must add and drop none.
+        let carries_link =
+            matches!(envelope.text(METHOD).as_deref(), Some(b"pipeward/hello" | b"pipeward/auth"));
+        envelope.has(JSONRPC) && rpc::heading(envelope).kind != Kind::Other && !carries_link
+    },
     announced_by: None,
     needs_envelope: false,
     serves_gateway: false,

@@ -63,6 +63,14 @@ pub fn detect(direction: Direction, first_message: &[u8]) -> Option<&'static Pro
     ALL.iter().copied().find(|profile| profile.is_marked_by(direction, first_message))
 }
 
+/// The failure answer to the first message of a gateway that gets no session, if that is a request.
+pub fn turn_away(first_message: &[u8], failure: &Failure<'_>) -> Option<Vec<u8>> {
+    let profile = detect(Direction::ToChild, first_message)?;
+    let (dialect, envelopes) = ((profile.start)(), wire::scan(first_message, &profile.fields));
+    let heading = dialect.heading(&envelopes.first()?);
+    heading.id.filter(|_| heading.kind == Kind::Request).map(|id| dialect.fail_request(id.0, failure))
+}
+
 /// One session in a dialect. Ids and topics are passed as the JSON text they came as.
 pub trait Dialect {
     fn heading<'a>(&self, envelope: &Envelope<'a>) -> Heading<'a> {

@@ -13,7 +13,7 @@ pub use self::stderr::ChildStderr;
 use self::timer::Timer;
 use crate::observe::{Page, Watch};
 use crate::process::{Child, Ended, Notice, Signals};
-use crate::relay::{Action, Both, Death, Direction, Exit, Obituary, Probe, Relay};
+use crate::relay::{Action, Both, Death, Direction, Exit, Obituary, Probe, Reason, Relay};
 use crate::sys::{self, Status, Usage};
 use crate::transport::{Sink, Source};
 
@@ -148,10 +148,10 @@ impl Driver {
         self.stderr.drain(&mut self.relay);
         self.look_again();
         let death = match ended {
-            Ended::Exited { status, oom } => Death { exit: Exit { status, oom }, spawn_error: None },
+            Ended::Exited { status, oom } => Death { exit: Exit { status, oom }, account: None },
             Ended::NotStarted(error) => Death {
                 exit: Exit { status: Status::Code(error.code), oom: false },
-                spawn_error: Some(error.text),
+                account: Some((Reason::SpawnFailed, error.text)),
             },
         };
         self.relay.child_ended(death, now);

@@ -186,7 +186,8 @@ impl<O: Observer> Books<O> {
     fn phrase(&mut self, direction: Direction, owed: &Owed, now: Instant) -> Vec<u8> {
         let Owed { work, cause, delivered } = owed;
         let about_child = !matches!(cause.reason, Reason::TooLarge | Reason::Overloaded);
-        let stderr = about_child.then(|| self.tail.masked(&self.settings.secrets));
+        let shown = about_child && self.settings.answers_show_stderr;
+        let stderr = shown.then(|| self.tail.masked(&self.settings.secrets));
         let mut failure = Failure {
             message: &cause.message,
             reason: cause.reason,

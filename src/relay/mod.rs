@@ -76,6 +76,8 @@ pub struct Relay<O> {
     started: Instant,
     /// Under `auto`, the child's first line is yet to be seen, and may settle the dialect.
     awaits_first_line: bool,
+    /// The link is down or has gone quiet, so the silence is not the child's.
+    cut_off: bool,
     actions: VecDeque<Action>,
     /// The earliest step that the last review found not yet due.
     deadline: Option<Instant>,
@@ -104,6 +106,7 @@ impl<O: Observer> Relay<O> {
             books: Books::new(settings, observer, profile, now),
             ending: Ending::default(),
             started: now,
+            cut_off: false,
             actions: VecDeque::new(),
             deadline: None,
         })
@@ -151,6 +154,10 @@ impl<O: Observer> Relay<O> {
     pub fn held_up(&mut self, direction: Direction, now: Instant) {
         self.inlets[direction].last_read = Some(now);
         self.books.malformed.hindered = Some(now);
+    }
+
+    pub fn set_cut_off(&mut self, cut_off: bool) {
+        self.cut_off = cut_off;
     }
 
     pub fn input_ended(&mut self, direction: Direction, now: Instant) {
@@ -203,7 +210,8 @@ impl<O: Observer> Relay<O> {
     pub fn review(&mut self, probe: &mut dyn Probe, now: Instant) -> Option<Instant> {
         self.deadline = None;
         // The driver has just written all that the gateway would take.
-        self.books.liveness.set_blocked(!self.books.lanes[Direction::ToGateway].outbox.is_empty(), now);
+        let unread = !self.books.lanes[Direction::ToGateway].outbox.is_empty();
+        self.books.liveness.set_blocked(unread || self.cut_off, now);
         for direction in Direction::ALL {
             self.review_input(direction, now);
         }

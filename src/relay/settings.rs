@@ -44,6 +44,10 @@ pub struct Settings {
     pub drain_timeout: Option<Duration>,
     pub grace: Duration,
     pub exit_with_parent: bool,
+    /// The gateway has no way to end the child but EOF. One that only serves it is stopped then.
+    pub eof_is_goodbye: bool,
+    /// Failure answers may show the child's stderr.
+    pub answers_show_stderr: bool,
     /// Strings to mask in the child's stderr, beside those that look like tokens.
     pub secrets: Vec<String>,
 }

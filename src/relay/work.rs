@@ -135,8 +135,9 @@ impl<O: Observer> Books<O> {
         if self.lanes[ToChild].ledger.get_mut(&turn_key(topic)).is_some() {
             return None;
         }
-        self.open_turn(ToChild, topic, None, now);
-        self.close(ToChild, &turn_key(topic), now)
+        let turn = self.lasting(topic, Class::Turn, TURN, self.lanes[ToChild].outbox.next_ticket(), now);
+        self.stop_clock(ToChild, &turn, now);
+        Some(turn)
     }
 
     /// Opens the one turn of a child whose input is not messages. In `raw` it lasts as long as the child.
@@ -222,16 +223,15 @@ impl<O: Observer> Books<O> {
         let (ledger, key) = (&mut self.lanes[ToChild].ledger, turn_key(topic));
         let opens = ledger.get_mut(&key).is_none() && !ledger.is_full();
         if opens {
-            let timing = self.liveness.begin_work(class, Some(topic), now);
-            ledger.open(
-                key,
-                Work {
-                    class,
-                    timing,
-                    ..Work::new(Label::new(), Label::from_slice(name.as_bytes()), ticket, now)
-                },
-            );
+            let work = self.lasting(topic, class, name, ticket, now);
+            self.lanes[ToChild].ledger.open(key, work);
         }
         opens
+    }
+
+    /// Starts its clock.
+    fn lasting(&mut self, topic: Value<'_>, class: Class, name: &str, ticket: u64, now: Instant) -> Work {
+        let timing = self.liveness.begin_work(class, Some(topic), now);
+        Work { class, timing, ..Work::new(Label::new(), Label::from_slice(name.as_bytes()), ticket, now) }
     }
 }

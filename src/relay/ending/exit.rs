@@ -78,25 +78,26 @@ impl<O: Observer> Relay<O> {
 
     /// Fails all that the child left open, and all that will come.
     fn bury(&mut self, death: Death, exited_at: Instant, probe: &mut dyn Probe, now: Instant) -> Obituary {
-        let Death { exit, spawn_error } = death;
+        let Death { exit, account } = death;
+        let reason = account.as_ref().map_or(Reason::ChildExited, |&(reason, _)| reason);
         let uptime = exited_at - self.started;
         let cause = match exit.status {
-            _ if spawn_error.is_some() => ExitCause::SpawnFailed,
+            _ if reason == Reason::SpawnFailed => ExitCause::SpawnFailed,
             _ if exit.oom => ExitCause::Oom,
             _ if self.ending.stop.is_some() => ExitCause::Stopped,
             Status::Code(0) => ExitCause::Clean,
             Status::Code(_) => ExitCause::Error,
             Status::Signal(_) => ExitCause::Signal,
         };
-        let reason = if spawn_error.is_some() { Reason::SpawnFailed } else { Reason::ChildExited };
-        let mut message = spawn_error.unwrap_or_else(|| describe(exit, uptime));
+        let mut message = account.map_or_else(|| describe(exit, uptime), |(_, text)| text);
         if let Some(why) = &self.ending.stop_reason {
             message = format!("{message}; pipeward stopped it because {why}");
         }
         let failure = Rc::new(Cause {
             reason,
             message: format!("{}: {message}", self.books.settings.name),
-            exit: Some(exit),
+            // With only the connection gone, nothing is known of the child.
+            exit: Some(exit).filter(|_| !matches!(reason, Reason::Unreachable | Reason::LinkLost)),
         });
         let (diagnosis, before) =
             self.ending.given_up.clone().unwrap_or_else(|| (self.diagnose(now), self.books.unanswered));

@@ -1,22 +1,25 @@
 //! How things end: EOF, closed streams, the child's exit, stopping the child, and leaving.
 
 mod exit;
+mod session;
 mod stop;
 mod streams;
 
+use std::rc::Rc;
 use std::time::Instant;
 
 use self::exit::Phase;
 pub use self::exit::READ_WAIT;
 use self::stop::StopStep;
-use super::{Diagnosis, Exit, Observer, Probe, Relay};
+use super::answers::Cause;
+use super::{Diagnosis, Exit, Observer, Probe, Reason, Relay};
 
-/// The end of the child, as the operating system tells it.
+/// The end of the child, or of the way to it.
 #[derive(Clone, Debug)]
 pub struct Death {
     pub exit: Exit,
-    /// Why it never started, if it did not.
-    pub spawn_error: Option<String>,
+    /// What to tell the gateway, where the exit status does not say it.
+    pub account: Option<(Reason, String)>,
 }
 
 #[derive(Debug, Default)]
@@ -31,6 +34,10 @@ pub struct Ending {
     abnormal: bool,
     reader_lost: bool,
     parent_exited: bool,
+    /// The gateway is gone for good, and its open work is yet to fail for this reason.
+    gateway_lost: Option<Rc<Cause>>,
+    /// The server is shutting down, and open work has until then.
+    drain_until: Option<Instant>,
     /// When the last signal came that asks a process to end.
     told_to_end: Option<Instant>,
     /// How many requests pipeward had answered when it buried the child.
@@ -60,6 +67,7 @@ impl<O: Observer> Relay<O> {
     /// Takes every step that is due, and notes when the next one is.
     pub(super) fn review_ending(&mut self, probe: &mut dyn Probe, now: Instant) {
         self.review_gateway(now);
+        self.review_session(probe, now);
         if !self.ending.has_exited() {
             self.review_child_streams(probe, now);
             self.review_stop(now);

@@ -107,6 +107,8 @@ pub fn settings() -> Settings {
         drain_timeout: None,
         grace: Duration::from_secs(2),
         exit_with_parent: false,
+        eof_is_goodbye: false,
+        answers_show_stderr: true,
         secrets: Vec::new(),
     }
 }
@@ -166,7 +168,7 @@ impl Sim {
 
     pub fn child_exits(&mut self, status: Status) {
         self.child.stdin_closed = true;
-        self.relay.child_ended(Death { exit: Exit { status, oom: false }, spawn_error: None }, self.now);
+        self.relay.child_ended(Death { exit: Exit { status, oom: false }, account: None }, self.now);
         self.run();
     }
 

@@ -1,0 +1,1 @@
+//! The options of connections and of the link.

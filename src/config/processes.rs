@@ -1,0 +1,63 @@
+//! The options that need a child of pipeward's own, or a gateway on its stdio.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use crate::process::{Launch, Spare};
+
+#[derive(Clone, Debug, clap::Args)]
+#[command(next_help_heading = "Processes")]
+pub struct ChildOptions {
+    /// What becomes of the helpers of a child that exited by itself. `auto` kills all for MCP, and
+    /// otherwise spares those that called setsid
+    #[arg(long, default_value = "auto")]
+    pub orphans: Orphans,
+
+    /// The child's oom_score_adj, from -1000 to 1000. A high one makes memory pressure take it before
+    /// the gateway [default: inherit]
+    #[arg(long, value_name = "N", allow_negative_numbers = true, value_parser = clap::value_parser!(i32).range(-1000..=1000))]
+    pub oom_score_adj: Option<i32>,
+
+    /// The cgroup directory to read out-of-memory kills from [default: pipeward's own]
+    #[arg(long, value_name = "DIR")]
+    pub cgroup_dir: Option<PathBuf>,
+}
+
+#[derive(Clone, Debug, clap::Args)]
+#[command(next_help_heading = "Processes")]
+pub struct StdioOptions {
+    /// Stop the child when pipeward's parent exits. For MCP this always holds
+    #[arg(long)]
+    pub exit_with_parent: bool,
+
+    /// Exit with 128+N instead of dying by the signal that killed the child
+    #[arg(long)]
+    pub signal_exit_code: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Orphans {
+    Auto,
+    Kill,
+    Keep,
+}
+
+impl Orphans {
+    pub fn spare(self, serves_gateway: bool) -> Spare {
+        match self {
+            Self::Keep => Spare::Everything,
+            Self::Auto if !serves_gateway => Spare::OtherSessions,
+            Self::Auto | Self::Kill => Spare::Nothing,
+        }
+    }
+}
+
+impl ChildOptions {
+    pub fn launch(&self, command: &[OsString]) -> Launch {
+        Launch {
+            command: command.to_vec(),
+            oom_score_adj: self.oom_score_adj,
+            cgroup_dir: self.cgroup_dir.clone(),
+        }
+    }
+}
