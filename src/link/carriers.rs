@@ -1,0 +1,189 @@
+//! Losing a carrier, finding the next, and giving up.
+
+use std::time::{Duration, Instant};
+
+use subtle::ConstantTimeEq;
+
+use super::fault::{Fault, code};
+use super::{DownCause, Event, Hello, Link, Role};
+
+/// The pause between two attempts doubles from the first of these to the second.
+const MIN_PAUSE: Duration = Duration::from_millis(50);
+const MAX_PAUSE: Duration = Duration::from_secs(2);
+/// A carrier that lasted less and got nothing across counts as a failed attempt.
+const SHORT_LIFE: Duration = Duration::from_secs(1);
+
+#[derive(Debug, Default)]
+pub(super) struct Outage {
+    pub down_since: Option<Instant>,
+    /// When the resume window began, and what had been acknowledged then. A new carrier alone does not
+    /// end it, or a hop that hangs up on one record would be dialled for ever.
+    window: Option<(Instant, u64)>,
+    /// When the last resume was, and the sum of both counts then.
+    resumed: Option<(Instant, u64)>,
+    dial_at: Option<Instant>,
+    pause: Duration,
+    last_failure: String,
+}
+
+impl Link {
+    /// Acts on the time. Returns when it has to be called again at the latest.
+    pub fn review(&mut self, now: Instant) -> Option<Instant> {
+        if self.over {
+            return None;
+        }
+        if let Some(late) = self.pulse.beat(now) {
+            // Time for which this process did not run is not held against the peer.
+            self.outage.window.iter_mut().for_each(|(since, _)| *since = now.min(*since + late));
+            self.sender.shrink();
+            self.receiver.shrink();
+        }
+        if self.receiver.gap_deadline().is_some_and(|due| due <= now) {
+            self.fail_on_gap();
+        }
+        if self.is_up() && self.pulse.dead_at() <= now {
+            let silence = humantime::format_duration(rounded(self.pulse.silence(now)));
+            self.go_down(DownCause::Silent, &format!("nothing was heard for {silence}"), now);
+            // A carrier that cannot be replaced may yet come back to life.
+            if self.pass.is_some() {
+                self.drop_carrier(now);
+            }
+        }
+        if self.expiry().is_some_and(|expiry| expiry <= now) {
+            self.expire();
+        }
+        if self.outage.dial_at.take_if(|at| *at <= now && !self.over).is_some() {
+            self.events.push_back(Event::Dial);
+        }
+        let dead_at = self.is_up().then(|| self.pulse.dead_at());
+        let others = [dead_at, self.expiry(), self.outage.dial_at, self.receiver.gap_deadline()];
+        Some(others.into_iter().flatten().fold(self.pulse.next_beat(), Instant::min))
+    }
+
+    /// Whether the carrier is still of use. If not, its owner closes it.
+    pub fn has_carrier(&self) -> bool {
+        self.has_carrier
+    }
+
+    pub fn carrier_ended(&mut self, why: &str, now: Instant) {
+        self.fail_on_gap();
+        if self.over || !self.has_carrier {
+            // Nothing is owed to a carrier that is gone.
+        } else if self.pass.is_some() {
+            self.go_down(DownCause::Closed, why, now);
+        } else if self.exit_seq.is_some() {
+            self.over = true;
+        } else {
+            let message = format!("{why}, and only a session of `serve --link` can be resumed");
+            self.end_with(Event::Lost(Fault::new(code::NO_CARRIER, message)));
+        }
+        self.drop_carrier(now);
+    }
+
+    /// This end's hello for a new carrier.
+    pub fn hello(&mut self) -> Hello {
+        let (session, token) = self.pass.clone().map(|pass| (pass.session, pass.token)).unzip();
+        let delay_ms = self.pulse.delay().as_millis() as u64;
+        let (received, credit) = (self.receiver.count, self.receiver.grant());
+        Hello { received, credit, session, token, delay_ms, ..self.settings.hello() }
+    }
+
+    /// Goes on over the carrier on which the peer said this. If that is refused, nothing has changed.
+    pub fn resume(&mut self, hello: &Hello, now: Instant) -> Result<(), Fault> {
+        self.fail_on_gap();
+        let pass = self.pass.as_ref().filter(|pass| !self.over && hello.session.as_ref() == Some(&pass.session));
+        let Some(pass) = pass else {
+            return Err(Fault::new(code::UNKNOWN_SESSION, "the session to resume has ended"));
+        };
+        let token = hello.token.as_deref().unwrap_or_default();
+        if self.role == Role::Child && !bool::from(token.as_bytes().ct_eq(pass.token.as_bytes())) {
+            return Err(Fault::new(code::WRONG_TOKEN, "the resume token is not that of the session"));
+        }
+        self.sender.rewind(hello.received, hello.credit)?;
+        self.go_down(DownCause::Replaced, "the other end came back on a new connection", now);
+        self.drop_carrier(now);
+        (self.has_carrier, self.outage.dial_at) = (true, None);
+        if self.role == Role::Child {
+            self.urgent = self.hello().line();
+        }
+        (self.pulse.peer.delay_ms, self.pulse.ping_due) = (hello.delay_ms, true);
+        self.pulse.heard(now);
+        self.come_up(now);
+        self.note_acknowledgement();
+        self.outage.resumed = Some((now, self.progress()));
+        Ok(())
+    }
+
+    pub fn dial_failed(&mut self, why: &str, now: Instant) {
+        self.outage.last_failure = why.into();
+        self.back_off();
+        self.outage.dial_at = Some(now + self.outage.pause);
+    }
+
+    #[inline]
+    pub(super) fn come_up(&mut self, now: Instant) {
+        if let Some(since) = self.outage.down_since.take() {
+            self.events.push_back(Event::Up { down_for: now - since, replayed: self.sender.unwritten().len() });
+        }
+    }
+
+    pub(super) fn note_acknowledgement(&mut self) {
+        self.outage.window.take_if(|&mut (_, acked)| self.sender.acked() > acked || self.sender.held() == 0);
+        self.over |= self.exit_seq.is_some_and(|seq| seq <= self.sender.acked());
+    }
+
+    fn go_down(&mut self, cause: DownCause, why: &str, now: Instant) {
+        if self.outage.down_since.is_none() {
+            self.outage.down_since = Some(now);
+            self.outage.window.get_or_insert((now, self.sender.acked()));
+            self.outage.last_failure = why.into();
+            self.events.push_back(Event::Down { cause, message: why.into(), silent_for: self.pulse.silence(now) });
+        }
+    }
+
+    fn drop_carrier(&mut self, now: Instant) {
+        (self.partial, self.urgent, self.pulse.pong_due) = Default::default();
+        if std::mem::take(&mut self.has_carrier) && self.role == Role::Gateway {
+            match self.outage.resumed {
+                Some((at, progress)) if now < at + SHORT_LIFE && progress == self.progress() => self.back_off(),
+                _ => self.outage.pause = Duration::ZERO,
+            }
+            self.outage.dial_at = Some(now + self.outage.pause);
+        }
+    }
+
+    fn back_off(&mut self) {
+        self.outage.pause = (2 * self.outage.pause).clamp(MIN_PAUSE, MAX_PAUSE);
+    }
+
+    fn progress(&self) -> u64 {
+        self.sender.acked() + self.receiver.count
+    }
+
+    fn expiry(&self) -> Option<Instant> {
+        let (since, _) = self.outage.window.filter(|_| self.outage.down_since.is_some())?;
+        Some(since + self.settings.resume_window)
+    }
+
+    fn expire(&mut self) {
+        let Outage { window, resumed, last_failure, .. } = &self.outage;
+        let limit = humantime::format_duration(self.settings.resume_window);
+        let came_back = window.zip(*resumed).is_some_and(|((since, _), (at, _))| at >= since);
+        let message = if came_back {
+            format!("the link came back, but got nothing across in {limit} (--resume-window): {last_failure}. A hop may refuse records of {} bytes (--max-frame)", self.sender.max_frame)
+        } else {
+            format!("the link was down for {limit} (--resume-window): {last_failure}")
+        };
+        self.give_up(Fault::new(code::EXPIRED, message));
+    }
+
+    fn fail_on_gap(&mut self) {
+        if let Err(fault) = self.receiver.check_for_gap() {
+            self.give_up(fault);
+        }
+    }
+}
+
+fn rounded(duration: Duration) -> Duration {
+    Duration::from_millis((duration.as_millis() as u64 + 5) / 10 * 10)
+}

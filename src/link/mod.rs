@@ -1,0 +1,273 @@
+//! One end of the link: two streams of bytes over a succession of carriers, exactly once and in order.
+//!
+//! It does no I/O and reads no clock. Its owner gives it what the carrier brought and the time, writes what
+//! [`Link::output`] has, calls [`Link::review`] and acts on the [`Event`]s. `docs/link-format.md` has the format.
+
+mod carriers;
+mod fault;
+mod greeting;
+mod pulse;
+mod receiver;
+mod record;
+mod sender;
+#[cfg(test)]
+mod tests;
+mod traffic;
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use self::carriers::Outage;
+pub use self::fault::{Fault, code, shown};
+pub use self::greeting::{Greeting, MAX_GREETING, auth_line, read_auth};
+use self::pulse::Pulse;
+use self::receiver::Receiver;
+pub use self::record::{Exit, Hello};
+use self::record::{Nothing, Signal};
+use self::sender::{Budget, Sender};
+
+/// The smallest `--max-frame`. Every record that is not a chunk fits in it.
+pub const MIN_FRAME: usize = 512;
+/// The most credit that is granted or used. It fills a path of 40 MB/s and 100 ms.
+pub const MAX_WINDOW: usize = 4 << 20;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Settings {
+    pub max_frame: usize,
+    /// How much may wait for the reader of the stream.
+    pub window: usize,
+    pub heartbeat: Duration,
+    pub resume_window: Duration,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Role {
+    /// It opens the carriers.
+    Gateway,
+    Child,
+}
+
+/// What it takes to resume a session.
+#[derive(Clone, Debug)]
+pub struct Pass {
+    pub session: String,
+    pub token: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Event {
+    Down { cause: DownCause, message: String, silent_for: Duration },
+    Up { down_for: Duration, replayed: usize },
+    /// The session is given up.
+    Lost(Fault),
+    /// Open a carrier, send [`Link::hello`], and report with [`Link::resume`] or [`Link::dial_failed`].
+    Dial,
+    Signal(String),
+    Stderr { text: Vec<u8>, dropped: u64 },
+    Exit(Exit),
+    /// The gateway end has left for good.
+    Closed,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum DownCause {
+    Closed,
+    Silent,
+    /// The peer came back on another carrier before this end had noticed anything.
+    Replaced,
+}
+
+/// How the link is doing.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Health {
+    pub up: bool,
+    pub round_trip: Option<Duration>,
+    /// The longest that this process's timers ran late in the last beats, and the same from the peer.
+    pub delay: Duration,
+    pub peer_delay: Duration,
+    pub chunks_sent: u64,
+    pub chunks_received: u64,
+    pub stderr_dropped: u64,
+    /// Bytes that wait for an acknowledgement, or for their reader.
+    pub held: usize,
+}
+
+#[derive(Debug)]
+pub struct Link {
+    role: Role,
+    settings: Settings,
+    /// `None` if the session ends with its carrier.
+    pass: Option<Pass>,
+    sender: Sender,
+    receiver: Receiver,
+    pulse: Pulse,
+    outage: Outage,
+    has_carrier: bool,
+    /// Nothing more is received or sent, but for what is in `urgent`.
+    over: bool,
+    /// The start of a record whose end has not come.
+    partial: Vec<u8>,
+    /// Uncounted records. They go before all else, so this is filled only between two records.
+    urgent: Vec<u8>,
+    /// The `error` or `close` that waits for such a moment.
+    last_words: Vec<u8>,
+    eof_sent: bool,
+    exit_seq: Option<u64>,
+    stderr_dropped: u64,
+    /// The CPU time and memory of the child's tree, for the next ping.
+    usage: Option<(Duration, u64)>,
+    events: VecDeque<Event>,
+}
+
+impl Link {
+    /// The gateway end, once its first hello has been answered.
+    pub fn to_child(settings: Settings, answer: &Hello, now: Instant) -> Result<Self, Fault> {
+        let fits = |text: &String| text.len() <= 64;
+        let pass = answer.session.clone().filter(fits).zip(answer.token.clone().filter(fits));
+        Self::new(Role::Gateway, settings, pass.map(|(session, token)| Pass { session, token }), answer, now)
+    }
+
+    /// The child end, which answers the hello of a new session.
+    pub fn to_gateway(settings: Settings, hello: &Hello, pass: Option<Pass>, now: Instant) -> Result<Self, Fault> {
+        if hello.session.is_some() {
+            return Err(Fault::new(
+                code::UNKNOWN_SESSION,
+                "there is no such session to resume: it has ended, or the server was restarted",
+            ));
+        }
+        let mut link = Self::new(Role::Child, settings, pass, hello, now)?;
+        link.urgent = link.hello().line();
+        Ok(link)
+    }
+
+    fn new(role: Role, settings: Settings, pass: Option<Pass>, peer: &Hello, now: Instant) -> Result<Self, Fault> {
+        let max_frame = peer.max_frame.min(settings.max_frame as u64) as usize;
+        let mut sender = Sender::new(max_frame);
+        sender.rewind(peer.received, peer.credit)?;
+        Ok(Self {
+            role,
+            settings,
+            pass,
+            sender,
+            receiver: Receiver::new(settings.window, max_frame),
+            pulse: Pulse::new(settings.heartbeat, Duration::from_millis(peer.heartbeat_ms), now),
+            outage: Outage::default(),
+            has_carrier: true,
+            over: false,
+            partial: Vec::new(),
+            urgent: Vec::new(),
+            last_words: Vec::new(),
+            eof_sent: false,
+            exit_seq: None,
+            stderr_dropped: 0,
+            usage: None,
+            events: VecDeque::new(),
+        })
+    }
+
+    pub fn next_event(&mut self) -> Option<Event> {
+        self.events.pop_front()
+    }
+
+    /// Takes bytes of the outgoing stream, and returns how many. While the link is down it takes none, so
+    /// that its owner still knows them to be unsent.
+    pub fn write(&mut self, bytes: &[u8]) -> usize {
+        if self.is_up() && !self.eof_sent { self.sender.take(bytes) } else { 0 }
+    }
+
+    /// Reads from the incoming stream. `Some(0)` is its end, and `None` says that nothing is there yet.
+    pub fn read(&mut self, buffer: &mut [u8]) -> Option<usize> {
+        Some(self.receiver.read(buffer)).filter(|&count| count > 0 || self.receiver.ended)
+    }
+
+    /// Nobody will read the incoming stream any more.
+    pub fn discard_input(&mut self) {
+        self.receiver.discard();
+    }
+
+    pub fn send_eof(&mut self) {
+        if !std::mem::replace(&mut self.eof_sent, true) {
+            self.sender.push(&record::counted_line("eof", self.sender.next_seq(), &Nothing {}), Budget::Other);
+        }
+    }
+
+    /// Signals past the room for them are lost, as they are in a full queue of the kernel's.
+    pub fn send_signal(&mut self, name: &str) {
+        if self.sender.has_room_for_signal() {
+            let line = record::counted_line("signal", self.sender.next_seq(), &Signal { name: name.into() });
+            self.sender.push(&line, Budget::Other);
+        }
+    }
+
+    pub fn send_stderr(&mut self, text: &[u8]) {
+        if self.exit_seq.is_none() && !self.over {
+            self.stderr_dropped += self.sender.stderr(text);
+        }
+    }
+
+    /// Ends the session, once the peer has acknowledged this.
+    pub fn send_exit(&mut self, exit: &Exit) {
+        let seq = self.sender.next_seq();
+        let make = |message| record::counted_line("exit", seq, &Exit { message, ..exit.clone() });
+        self.sender.push(&record::fitted(self.sender.max_frame, &exit.message, make), Budget::Other);
+        (self.eof_sent, self.exit_seq) = (true, Some(seq));
+    }
+
+    /// Leaves the session for good.
+    pub fn close(&mut self) {
+        if !std::mem::replace(&mut self.over, true) {
+            self.last_words = record::line("close", &Nothing {});
+        }
+    }
+
+    /// Gives the session up, and tells the peer why if it can.
+    pub fn give_up(&mut self, fault: Fault) {
+        if !std::mem::replace(&mut self.over, true) {
+            self.last_words = record::error_line(&fault, self.sender.max_frame);
+            self.events.push_back(Event::Lost(fault));
+        }
+    }
+
+    pub fn is_over(&self) -> bool {
+        self.over
+    }
+
+    pub fn is_up(&self) -> bool {
+        self.has_carrier && self.outage.down_since.is_none() && !self.over
+    }
+
+    /// Whether silence from the other end may be the link's doing.
+    #[inline]
+    pub fn is_in_doubt(&self, now: Instant) -> bool {
+        !self.over && (!self.is_up() || self.pulse.is_quiet(now))
+    }
+
+    /// Whether the next review will make a heartbeat.
+    #[inline]
+    pub fn beat_is_due(&self, now: Instant) -> bool {
+        self.pulse.next_beat() <= now
+    }
+
+    pub fn set_usage(&mut self, cpu: Duration, memory: u64) {
+        self.usage = Some((cpu, memory));
+    }
+
+    /// The CPU time and memory of the child's tree, as last told.
+    pub fn peer_usage(&self) -> (Duration, u64) {
+        (Duration::from_millis(self.pulse.peer.cpu_ms.unwrap_or(0).min(1 << 40)), self.pulse.peer.memory.unwrap_or(0))
+    }
+
+    pub fn health(&self) -> Health {
+        Health {
+            up: self.is_up(),
+            round_trip: self.pulse.round_trip,
+            delay: self.pulse.delay(),
+            peer_delay: Duration::from_millis(self.pulse.peer.delay_ms),
+            chunks_sent: self.sender.chunks,
+            chunks_received: self.receiver.chunks,
+            stderr_dropped: self.stderr_dropped,
+            held: self.sender.held() + self.receiver.held(),
+        }
+    }
+}

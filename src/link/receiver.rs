@@ -1,0 +1,181 @@
+//! Counts the records that come, checks their order, and puts the stream together.
+
+use std::collections::VecDeque;
+use std::io::Read;
+use std::time::{Duration, Instant};
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+
+use super::fault::{Fault, code};
+use super::record::Chunk;
+
+/// The most that arrives before it is acknowledged.
+const MAX_ACK_STEP: usize = 128 << 10;
+/// A hop that writes JSON anew makes it longer, by up to three times where it escapes all but ASCII.
+const SLACK: usize = 4;
+/// How long, and for how many records, a missing one is waited for, to tell whether it was only late.
+const GAP_WAIT: Duration = Duration::from_secs(1);
+const GAP_RECORDS: u32 = 16;
+
+/// Nothing is delivered once there is one.
+#[derive(Debug)]
+struct Gap {
+    /// The number that showed it.
+    ahead: u64,
+    until: Instant,
+    looked_at: u32,
+}
+
+#[derive(Debug, Default)]
+pub struct Receiver {
+    window: usize,
+    max_frame: usize,
+    pub count: u64,
+    /// The stream, from where the reader has got to.
+    inbox: VecDeque<u8>,
+    decoded: Vec<u8>,
+    mid_line: bool,
+    pub ended: bool,
+    /// Nobody reads the stream any more.
+    discarding: bool,
+    /// The credit in the last acknowledgement, and the bytes of records since.
+    granted: usize,
+    arrived: usize,
+    pub ack_asked_for: bool,
+    gap: Option<Gap>,
+    pub chunks: u64,
+}
+
+impl Receiver {
+    pub fn new(window: usize, max_frame: usize) -> Self {
+        Self { window, max_frame, granted: window, ..Self::default() }
+    }
+
+    pub fn longest_record(&self) -> usize {
+        SLACK * self.max_frame
+    }
+
+    /// The bytes that wait for the reader.
+    pub fn held(&self) -> usize {
+        self.inbox.len()
+    }
+
+    pub fn read(&mut self, buffer: &mut [u8]) -> usize {
+        self.inbox.read(buffer).unwrap_or(0)
+    }
+
+    pub fn discard(&mut self) {
+        (self.inbox, self.discarding) = (VecDeque::new(), true);
+    }
+
+    /// Gives back the memory of a burst that is over.
+    pub fn shrink(&mut self) {
+        if self.inbox.is_empty() {
+            (self.inbox, self.decoded) = Default::default();
+        }
+    }
+
+    pub fn credit(&self) -> usize {
+        self.window.saturating_sub(self.inbox.len())
+    }
+
+    pub fn owes_ack(&self) -> bool {
+        let step = MAX_ACK_STEP.min(self.window / 4);
+        self.ack_asked_for || self.arrived >= step || self.credit() + self.arrived >= self.granted + step
+    }
+
+    /// The credit for an acknowledgement that is about to go.
+    pub fn grant(&mut self) -> u64 {
+        (self.granted, self.arrived, self.ack_asked_for) = (self.credit(), 0, false);
+        self.granted as u64
+    }
+
+    /// Counts a record of `size` bytes. Returns false if it must not be acted on.
+    pub fn admit(&mut self, seq: Option<u64>, size: usize, now: Instant) -> Result<bool, Fault> {
+        let expected = self.count + 1;
+        if let Some(gap) = &mut self.gap {
+            gap.looked_at += 1;
+            if seq == Some(expected) {
+                let message = format!("record {expected} came after record {}", gap.ahead);
+                return Err(Fault::new(code::REORDERED, message));
+            }
+            return if gap.looked_at < GAP_RECORDS { Ok(false) } else { self.check_for_gap().map(|()| false) };
+        }
+        match seq.unwrap_or(expected) {
+            seq if seq < expected => Err(Fault::new(code::REPEATED, format!("record {seq} came again, where {expected} was due"))),
+            seq if seq > expected => {
+                self.gap = Some(Gap { ahead: seq, until: now + GAP_WAIT, looked_at: 0 });
+                Ok(false)
+            }
+            _ => {
+                (self.count, self.arrived) = (expected, self.arrived + size);
+                Ok(true)
+            }
+        }
+    }
+
+    /// The peer says how many records it has sent.
+    pub fn compare(&mut self, sent: u64, now: Instant) -> Result<(), Fault> {
+        if sent < self.count {
+            let message = format!("{} records came, of {sent} that were sent", self.count);
+            return Err(Fault::new(code::REPEATED, message));
+        }
+        if sent > self.count {
+            self.gap.get_or_insert(Gap { ahead: sent, until: now + GAP_WAIT, looked_at: 0 });
+        }
+        Ok(())
+    }
+
+    pub fn gap_deadline(&self) -> Option<Instant> {
+        self.gap.as_ref().map(|gap| gap.until)
+    }
+
+    pub fn check_for_gap(&self) -> Result<(), Fault> {
+        let Some(gap) = &self.gap else { return Ok(()) };
+        let message = format!("a record never came: {} had been sent when {} had come", gap.ahead, self.count);
+        Err(Fault::new(code::MISSING, message))
+    }
+
+    pub fn take_plain(&mut self, line: &[u8]) -> Result<(), Fault> {
+        if self.mid_line {
+            let message = format!("record {} is no chunk, but came in the middle of a line", self.count);
+            return Err(Fault::new(code::CORRUPT, message));
+        }
+        self.check_room()?;
+        if !self.discarding {
+            self.inbox.extend(line);
+            self.inbox.push_back(b'\n');
+        }
+        Ok(())
+    }
+
+    /// Returns the chunk's bytes if they are stderr.
+    pub fn take_chunk(&mut self, chunk: &Chunk<'_>) -> Result<Option<Vec<u8>>, Fault> {
+        self.decoded.clear();
+        let is_base64 = STANDARD.decode_vec(chunk.data.as_bytes(), &mut self.decoded).is_ok();
+        if !is_base64 || crc32fast::hash(&self.decoded) != chunk.crc {
+            return Err(Fault::new(code::CORRUPT, format!("chunk {} does not match its checksum", self.count)));
+        }
+        if let Some(stream) = &chunk.stream {
+            return Ok((stream == "stderr").then(|| self.decoded.clone()));
+        }
+        self.check_room()?;
+        self.chunks += 1;
+        self.mid_line = self.decoded.last().map_or(self.mid_line, |&last| last != b'\n');
+        if !self.discarding {
+            self.inbox.extend(&self.decoded);
+        }
+        Ok(None)
+    }
+
+    fn check_room(&self) -> Result<(), Fault> {
+        if self.ended {
+            return Err(Fault::new(code::CORRUPT, format!("record {} is data after the end of the stream", self.count)));
+        }
+        if self.inbox.len() > SLACK * (self.window + self.max_frame) {
+            return Err(Fault::new(code::OVERRUN, "a peer sent far more than it had credit for"));
+        }
+        Ok(())
+    }
+}

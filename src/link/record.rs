@@ -1,0 +1,222 @@
+//! The records of `docs/link-format.md`, read and written.
+
+use std::borrow::Cow;
+
+use serde::de::IgnoredAny;
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+
+use super::fault::{Fault, code};
+
+pub const VERSION: u64 = 1;
+const PREFIX: &str = "pipeward/";
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Hello {
+    pub version: u64,
+    pub max_frame: u64,
+    pub heartbeat_ms: u64,
+    pub received: u64,
+    pub credit: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub session: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub token: Option<String>,
+    #[serde(default)]
+    pub delay_ms: u64,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Chunk<'a> {
+    pub crc: u32,
+    #[serde(borrow)]
+    pub data: Cow<'a, str>,
+    pub stream: Option<String>,
+    #[serde(default)]
+    pub dropped: u64,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Ack {
+    pub received: u64,
+    pub credit: u64,
+    pub sent: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Ping {
+    pub n: u64,
+    #[serde(default)]
+    pub delay_ms: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cpu_ms: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub memory: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Pong {
+    pub n: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Signal {
+    pub name: String,
+}
+
+/// How the child ended.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Exit {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub code: Option<u8>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub signal: Option<String>,
+    pub message: String,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub oom: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub spawn_failed: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Auth {
+    pub token: String,
+}
+
+#[derive(Serialize)]
+pub struct Nothing {}
+
+/// What a record with a `seq` says.
+#[derive(Debug)]
+pub enum Counted<'a> {
+    Chunk(Chunk<'a>),
+    Eof,
+    Signal(Signal),
+    Exit(Exit),
+    Unknown,
+}
+
+#[derive(Debug)]
+pub enum Record<'a> {
+    /// A line of the stream, as itself.
+    Plain,
+    Counted(u64, Counted<'a>),
+    Auth(Auth),
+    Hello(Hello),
+    Ack(Ack),
+    Ping(Ping),
+    Pong(Pong),
+    Close,
+    Error(Fault),
+    Unknown,
+}
+
+#[derive(Deserialize)]
+struct Notification<'a> {
+    #[serde(borrow, default)]
+    method: Cow<'a, str>,
+    params: Option<&'a RawValue>,
+}
+
+#[derive(Default, Deserialize)]
+struct Numbers {
+    seq: Option<u64>,
+    version: Option<serde_json::Value>,
+}
+
+/// Whether a line, without its newline, can be a record as it is.
+pub fn is_plain(line: &[u8]) -> bool {
+    let Some(text) = str::from_utf8(line).ok().filter(|_| memchr::memchr(b'\r', line).is_none()) else {
+        return false;
+    };
+    match line.first() {
+        // With two `method` members this fails, and rightly: readers differ on which one counts.
+        Some(b'{') => serde_json::from_str::<Notification<'_>>(text).is_ok_and(|json| !json.method.starts_with(PREFIX)),
+        Some(b'[') => serde_json::from_str::<IgnoredAny>(text).is_ok(),
+        _ => false,
+    }
+}
+
+/// `None` if the line is not a JSON object or array.
+pub fn read(line: &[u8]) -> Option<Result<Record<'_>, Fault>> {
+    let text = str::from_utf8(line).ok()?;
+    let first = *line.trim_ascii_start().first().filter(|first| b"{[".contains(first))?;
+    let Some(json) = (first == b'{').then(|| serde_json::from_str::<Notification<'_>>(text).ok()).flatten() else {
+        return serde_json::from_str::<IgnoredAny>(text).ok().map(|_| Ok(Record::Plain));
+    };
+    Some(match json.method.strip_prefix(PREFIX) {
+        Some(kind) => read_params(kind, json.params.map_or("{}", RawValue::get)),
+        None => Ok(Record::Plain),
+    })
+}
+
+fn read_params<'a>(kind: &str, params: &'a str) -> Result<Record<'a>, Fault> {
+    fn parse<'a, T: Deserialize<'a>>(params: &'a str) -> Result<T, Fault> {
+        // serde's own message may quote a value, and that may be a token.
+        serde_json::from_str(params)
+            .map_err(|_| Fault::new(code::CORRUPT, "a link record lacks a member, or has one of the wrong type"))
+    }
+    let Numbers { seq, version } = serde_json::from_str(params).unwrap_or_default();
+    Ok(match (kind, seq) {
+        ("hello", _) => match version.as_ref().and_then(serde_json::Value::as_u64) {
+            Some(VERSION) => Record::Hello(parse(params)?),
+            other => {
+                let other = other.map_or("no version number".into(), |version| format!("version {version}"));
+                let message = format!("a hello came with {other}, to an end that speaks version {VERSION} of the link. Upgrade the older end");
+                return Err(Fault::new(code::VERSION, message));
+            }
+        },
+        ("auth", _) => Record::Auth(parse(params)?),
+        ("ack", _) => Record::Ack(parse(params)?),
+        ("ping", _) => Record::Ping(parse(params)?),
+        ("pong", _) => Record::Pong(parse(params)?),
+        ("close", _) => Record::Close,
+        ("error", _) => Record::Error(parse::<Fault>(params)?.of_peer()),
+        ("chunk", Some(seq)) => Record::Counted(seq, Counted::Chunk(parse(params)?)),
+        ("eof", Some(seq)) => Record::Counted(seq, Counted::Eof),
+        ("signal", Some(seq)) => Record::Counted(seq, Counted::Signal(parse(params)?)),
+        ("exit", Some(seq)) => Record::Counted(seq, Counted::Exit(parse(params)?)),
+        ("chunk" | "eof" | "signal" | "exit", None) => {
+            return Err(Fault::new(code::CORRUPT, format!("a record of the kind `{kind}` has no number")));
+        }
+        (_, Some(seq)) => Record::Counted(seq, Counted::Unknown),
+        (_, None) => Record::Unknown,
+    })
+}
+
+/// A link record, with its newline.
+pub fn line(kind: &str, params: &impl Serialize) -> Vec<u8> {
+    let mut line = format!(r#"{{"jsonrpc":"2.0","method":"{PREFIX}{kind}","params":"#).into_bytes();
+    // Nothing in these types can fail to serialise.
+    let _ = serde_json::to_writer(&mut line, params);
+    line.extend_from_slice(b"}\n");
+    line
+}
+
+pub fn counted_line(kind: &str, seq: u64, params: &impl Serialize) -> Vec<u8> {
+    #[derive(Serialize)]
+    struct Numbered<T> {
+        seq: u64,
+        #[serde(flatten)]
+        params: T,
+    }
+    line(kind, &Numbered { seq, params })
+}
+
+/// The record that `make` builds around as much of `message` as `max_frame` has room for.
+pub fn fitted(max_frame: usize, mut message: &str, make: impl Fn(String) -> Vec<u8>) -> Vec<u8> {
+    loop {
+        let line = make(message.into());
+        if line.len() <= max_frame || message.is_empty() {
+            return line;
+        }
+        message = &message[..message.floor_char_boundary(message.len() * 3 / 4)];
+    }
+}
+
+pub fn error_line(fault: &Fault, max_frame: usize) -> Vec<u8> {
+    fitted(max_frame, &fault.message, |message| line("error", &Fault { code: fault.code.clone(), message }))
+}
