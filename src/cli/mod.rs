@@ -1,6 +1,9 @@
 //! The command line, and the wiring of the parts for each command.
 
+mod connect;
 mod run;
+mod serve;
+mod stage;
 
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
@@ -9,8 +12,13 @@ use std::process::ExitCode;
 use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::config::{ChildOptions, Options, StdioOptions};
+use self::connect::Connect;
+use self::run::Run;
+use self::serve::Serve;
+use crate::dialect::{self, Failure, Reason};
+use crate::link::{Fault, code};
 use crate::process;
+use crate::transport::Guest;
 
 /// The exit status for pipeward's own failures, as `env` and `timeout` use it.
 const OWN_FAILURE: u8 = 125;
@@ -33,13 +41,33 @@ Sizes are bytes or have a unit (512KiB, 10MB). Durations need a unit (500ms, 90s
 The exit status is the child's; 125 is pipeward's own failure, 126 and 127 a command that cannot start.
 PIPEWARD_DISABLE=1 runs the command directly.";
 
+const SERVE_EXAMPLES: &str = "\
+Examples:
+  Give each WebSocket client an MCP server of its own:
+    pipeward serve --listen ws://127.0.0.1:8080 -- uvx mcp-server-git
+
+  Keep an agent alive through lost connections, for `pipeward connect --link`:
+    pipeward serve --link --listen tcp://0.0.0.0:7000 --token-file token -- codex app-server
+
+SIGTERM lets open work finish first. The exit status is 0, or 125 if it cannot start.";
+
+const CONNECT_EXAMPLES: &str = "\
+Examples:
+  Reach a WebSocket server from a client that knows only stdio:
+    pipeward connect --token-file token wss://tools.example.com/mcp
+
+  Reach `pipeward serve --link --listen unix:agent.sock` through ssh, and resume when ssh dies:
+    pipeward connect --link -- ssh build-box pipeward connect unix:agent.sock
+
+With --link the exit status is the child's. 125 says that the other end could not be reached, or was lost.";
+
 /// A sidecar for MCP servers and agent executors: what worked still works, every failure gets an answer
 /// that says why, and nothing is orphaned.
 #[derive(Debug, Parser)]
 #[command(
     version,
     max_term_width = 110,
-    after_help = "Example:\n  pipeward run -- npx -y @modelcontextprotocol/server-everything\n\nSee `pipeward run --help` for the options."
+    after_help = "Example:\n  pipeward run -- npx -y @modelcontextprotocol/server-everything\n\nSee `pipeward COMMAND --help` for the options."
 )]
 struct Cli {
     #[command(subcommand)]
@@ -50,18 +78,15 @@ struct Cli {
 enum Command {
     /// Start a command, and relay between its stdio and pipeward's
     #[command(after_help = RUN_EXAMPLES, override_usage = "pipeward run [OPTIONS] -- CMD...", args_override_self = true)]
-    Run {
-        /// The program to start, and its arguments
-        #[arg(value_name = "CMD", required = true, trailing_var_arg = true)]
-        command: Vec<OsString>,
+    Run(Run),
 
-        #[command(flatten)]
-        options: Options,
-        #[command(flatten)]
-        child: ChildOptions,
-        #[command(flatten)]
-        stdio: StdioOptions,
-    },
+    /// Listen on a socket, and start a command for each session
+    #[command(after_help = SERVE_EXAMPLES, override_usage = "pipeward serve --listen URL [OPTIONS] -- CMD...", args_override_self = true)]
+    Serve(Serve),
+
+    /// Relay between pipeward's stdio and a remote end
+    #[command(after_help = CONNECT_EXAMPLES, override_usage = "pipeward connect [OPTIONS] URL\n       pipeward connect --link [OPTIONS] -- CMD...", args_override_self = true)]
+    Connect(Connect),
 }
 
 /// Runs the `pipeward` command line.
@@ -83,7 +108,9 @@ pub fn main() -> ExitCode {
         }
     }
     match parse(arguments) {
-        Ok(Command::Run { command, options, child, stdio }) => run::run(&options, &child, &stdio, &command),
+        Ok(Command::Run(run)) => run.main(),
+        Ok(Command::Serve(serve)) => serve.main(),
+        Ok(Command::Connect(connect)) => connect.main(),
         Err(error) => {
             let _ = error.print();
             if error.use_stderr() { OWN_FAILURE.into() } else { ExitCode::SUCCESS }
@@ -93,7 +120,23 @@ pub fn main() -> ExitCode {
 
 fn parse(arguments: Vec<OsString>) -> Result<Command, clap::Error> {
     let command = Cli::try_parse_from(arguments)?.command;
-    let Command::Run { options, .. } = &command;
-    options.check().map_err(|text| Cli::command().error(ErrorKind::ArgumentConflict, text))?;
+    let checked = match &command {
+        Command::Run(run) => run.check(),
+        Command::Serve(serve) => serve.check(),
+        Command::Connect(connect) => connect.check(),
+    };
+    checked.map_err(|text| Cli::command().error(ErrorKind::ArgumentConflict, text))?;
     Ok(command)
+}
+
+/// How a request fails that found no session.
+fn reason_for(fault: &Fault) -> Reason {
+    if fault.code == code::OVERLOADED { Reason::Overloaded } else { Reason::Unreachable }
+}
+
+async fn turn_away(guest: Guest, fault: &Fault, name: &str) {
+    let message = format!("{name}: {}", fault.message);
+    let failure =
+        Failure { message: &message, reason: reason_for(fault), delivered: false, exit: None, stderr: None };
+    guest.turn_away(fault, |line| dialect::turn_away(line, &failure)).await;
 }

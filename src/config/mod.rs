@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 
+pub use self::network::{ConnectOptions, LinkOptions, ServeOptions};
 pub use self::processes::{ChildOptions, StdioOptions};
 use self::units::Limit;
 use crate::dialect;

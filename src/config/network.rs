@@ -1,1 +1,156 @@
 //! The options of connections and of the link.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use super::{Options, name, units};
+use crate::link::{self, MAX_WINDOW, MIN_FRAME};
+use crate::transport::{Address, TlsFiles, Token};
+use crate::wire::Framing;
+
+const MAX_FRAME: u64 = 16 << 20;
+/// With less, a large message would wait for a round trip after each few chunks.
+const MIN_WINDOW: u64 = 64 << 10;
+
+#[derive(Clone, Debug, clap::Args)]
+#[command(next_help_heading = "Link")]
+pub struct LinkOptions {
+    /// Speak the link, which cuts messages into chunks and resumes after a cut. The other end must too
+    #[arg(long)]
+    pub link: bool,
+
+    /// Largest record, newline included. The smaller of the two ends' values holds
+    #[arg(long, value_name = "SIZE", default_value = "32000", value_parser = frame_size, requires = "link")]
+    pub max_frame: usize,
+
+    /// How long a session waits for its connection to come back
+    #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = units::duration, requires = "link")]
+    pub resume_window: Duration,
+
+    /// Time between heartbeats. After six with no word from the other end, the link is down
+    #[arg(long, value_name = "DURATION", default_value = "5s", value_parser = interval, requires = "link")]
+    pub heartbeat: Duration,
+
+    /// How long opening a connection, or the other end's hello, may take
+    #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = interval)]
+    pub handshake_timeout: Duration,
+}
+
+#[derive(Clone, Debug, clap::Args)]
+#[command(next_help_heading = "Connections")]
+pub struct ServeOptions {
+    /// unix:PATH, tcp://HOST:PORT, ws://HOST:PORT[/PATH] or wss://HOST:PORT[/PATH]
+    #[arg(long, value_name = "URL")]
+    pub listen: Address,
+
+    /// The most sessions at once. Each has a child of its own
+    #[arg(long, value_name = "N", default_value = "64", value_parser = clap::value_parser!(u32).range(1..=100_000))]
+    pub max_sessions: u32,
+
+    /// Listen beyond loopback with no --token-file
+    #[arg(long, conflicts_with = "token_file")]
+    pub no_auth: bool,
+
+    /// Let web pages from here open a WebSocket, as in https://app.example.com. May be repeated
+    #[arg(long, value_name = "ORIGIN", value_parser = origin)]
+    pub allow_origin: Vec<String>,
+
+    #[command(flatten)]
+    pub security: ConnectOptions,
+}
+
+/// What either end of a connection may need.
+#[derive(Clone, Debug, clap::Args)]
+#[command(next_help_heading = "Connections")]
+pub struct ConnectOptions {
+    /// A file with the bearer token that `serve` checks and `connect` sends
+    #[arg(long, value_name = "FILE")]
+    pub token_file: Option<PathBuf>,
+
+    /// This end's certificate chain for wss://, in PEM
+    #[arg(long, value_name = "FILE", requires = "tls_key")]
+    pub tls_cert: Option<PathBuf>,
+
+    /// Its private key, in PEM
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    pub tls_key: Option<PathBuf>,
+
+    /// The authorities to trust, in PEM. `connect` takes them in place of the system's, and `serve` then
+    /// asks each client for a certificate
+    #[arg(long, value_name = "FILE")]
+    pub tls_ca: Option<PathBuf>,
+}
+
+fn frame_size(text: &str) -> Result<usize, String> {
+    let size = Some(units::size(text)?).filter(|size| (MIN_FRAME as u64..=MAX_FRAME).contains(size));
+    size.map(|size| size as usize).ok_or(format!("a record may be from {MIN_FRAME} bytes to 16MiB"))
+}
+
+fn interval(text: &str) -> Result<Duration, String> {
+    Some(units::duration(text)?).filter(|time| time.as_millis() >= 10).ok_or("this is at least 10ms".into())
+}
+
+fn origin(text: &str) -> Result<String, String> {
+    let text = text.trim().trim_end_matches('/');
+    let is_plain = |host: &str| !host.is_empty() && !host.contains(['/', '*', '?', '#', '@', ' ']);
+    let (scheme, host) = text
+        .split_once("://")
+        .filter(|&(_, host)| is_plain(host))
+        .ok_or("an origin is a scheme and a host, perhaps with a port, as in https://app.example.com")?;
+    // Browsers leave the usual port out.
+    let usual = match scheme {
+        "http" => host.strip_suffix(":80"),
+        "https" => host.strip_suffix(":443"),
+        _ => None,
+    };
+    Ok(format!("{scheme}://{}", usual.unwrap_or(host)))
+}
+
+impl LinkOptions {
+    /// `None` without `--link`.
+    pub fn settings(&self, options: &Options) -> Option<link::Settings> {
+        self.link.then_some(link::Settings {
+            max_frame: self.max_frame,
+            window: options.max_queue.clamp(MIN_WINDOW, MAX_WINDOW as u64) as usize,
+            heartbeat: self.heartbeat,
+            resume_window: self.resume_window,
+        })
+    }
+
+    /// `framing` is that of the side with the link or the `address`, and `option` sets it.
+    pub fn check(&self, address: Option<&Address>, framing: Framing, option: &str) -> Result<(), String> {
+        if framing != Framing::Lines && (self.link || address.is_some_and(Address::is_websocket)) {
+            return Err(format!(
+                "a WebSocket and the link delimit messages themselves, so {option} content-length has no place there"
+            ));
+        }
+        Ok(())
+    }
+}
+
+impl ConnectOptions {
+    pub fn check(&self, address: Option<&Address>) -> Result<(), String> {
+        if (self.tls_cert.is_some() || self.tls_ca.is_some()) && !address.is_some_and(Address::is_secure) {
+            return Err("the --tls options are for wss://, and this connection would not be encrypted".into());
+        }
+        Ok(())
+    }
+
+    pub fn token(&self) -> Result<Option<Token>, String> {
+        self.token_file.as_deref().map(Token::load).transpose()
+    }
+
+    pub fn tls(&self) -> TlsFiles {
+        TlsFiles {
+            identity: self.tls_cert.clone().zip(self.tls_key.clone()),
+            authorities: self.tls_ca.clone(),
+        }
+    }
+}
+
+impl Options {
+    /// Names the relay after a remote end, if the user gave it no name.
+    pub fn name_after(&mut self, address: &Address) {
+        self.name.get_or_insert_with(|| name::given(&address.short_name()).unwrap_or("remote".into()));
+    }
+}

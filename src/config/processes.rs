@@ -2,8 +2,9 @@
 
 use std::ffi::OsString;
 use std::path::PathBuf;
+use std::time::Duration;
 
-use crate::process::{Launch, Spare};
+use crate::process::{Launch, Spare, Sweep};
 
 #[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Processes")]
@@ -42,17 +43,16 @@ pub enum Orphans {
     Keep,
 }
 
-impl Orphans {
-    pub fn spare(self, serves_gateway: bool) -> Spare {
-        match self {
-            Self::Keep => Spare::Everything,
-            Self::Auto if !serves_gateway => Spare::OtherSessions,
-            Self::Auto | Self::Kill => Spare::Nothing,
-        }
-    }
-}
-
 impl ChildOptions {
+    pub fn sweep(&self, grace: Duration) -> Sweep {
+        let (spare_of_server, spare_of_other) = match self.orphans {
+            Orphans::Auto => (Spare::Nothing, Spare::OtherSessions),
+            Orphans::Kill => (Spare::Nothing, Spare::Nothing),
+            Orphans::Keep => (Spare::Everything, Spare::Everything),
+        };
+        Sweep { spare_of_server, spare_of_other, grace }
+    }
+
     pub fn launch(&self, command: &[OsString]) -> Launch {
         Launch {
             command: command.to_vec(),

@@ -1,6 +1,10 @@
 //! The I/O around a relay: it reads, writes and waits as the relay decides.
 
+mod carrier;
+mod ends;
 mod flagged;
+mod life;
+mod remote;
 mod stderr;
 mod timer;
 
@@ -8,10 +12,14 @@ use std::io::IoSlice;
 use std::task::{Context, Poll};
 use std::time::Instant;
 
+pub use self::carrier::Carriers;
+pub use self::ends::{Gateway, Upstream};
 use self::flagged::Flagged;
-pub use self::stderr::ChildStderr;
+pub use self::life::{attending, part, see_through};
+use self::remote::Remote;
+use self::stderr::ChildStderr;
 use self::timer::Timer;
-use crate::observe::{Page, Watch};
+use crate::observe::{Reading, Watch};
 use crate::process::{Child, Ended, Notice, Signals};
 use crate::relay::{Action, Both, Death, Direction, Exit, Obituary, Probe, Reason, Relay};
 use crate::sys::{self, Status, Usage};
@@ -25,17 +33,19 @@ const SLICES_PER_WRITE: usize = 8;
 
 /// The two streams of one direction. Each is `None` once it is closed, or if the child never started.
 #[derive(Default)]
-pub struct Stream {
-    pub source: Option<Box<dyn Source>>,
-    pub sink: Option<Box<dyn Sink>>,
+struct Stream {
+    source: Option<Box<dyn Source>>,
+    sink: Option<Box<dyn Sink>>,
 }
 
 pub struct Driver {
     pub relay: Relay<Watch>,
-    pub streams: Both<Stream>,
-    pub child: Option<Child>,
-    pub stderr: ChildStderr,
-    pub signals: Signals,
+    streams: Both<Stream>,
+    child: Option<Child>,
+    remote: Remote,
+    stderr: ChildStderr,
+    /// `None` where the process has many relays, and takes its signals itself.
+    signals: Option<Signals>,
     abandoned: Both<bool>,
     /// Tells whether any of the sources of rare events needs polling.
     rare: Flagged,
@@ -44,26 +54,6 @@ pub struct Driver {
 }
 
 impl Driver {
-    pub fn new(
-        relay: Relay<Watch>,
-        streams: Both<Stream>,
-        child: Option<Child>,
-        stderr: ChildStderr,
-        signals: Signals,
-    ) -> Self {
-        Self {
-            relay,
-            streams,
-            child,
-            stderr,
-            signals,
-            abandoned: Both::default(),
-            rare: Flagged::new(),
-            timer: Timer::new(),
-            deadline: None,
-        }
-    }
-
     /// Ready when the child has ended and the gateway has been told all.
     pub fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Obituary> {
         for _ in 0..TURNS_PER_POLL {
@@ -74,23 +64,34 @@ impl Driver {
             if self.stderr.deadline().is_some() {
                 self.rare.raise();
             }
+            let mut again = self.hear_remote(cx, now);
             let waiting = Direction::ALL.map(|direction| self.pump(direction, cx, now));
             if let Some(waker) = self.rare.take(cx) {
                 self.poll_rare(&mut Context::from_waker(&waker), now);
             }
             self.deadline = self.relay.review(
-                &mut ChildProbe { stdin: &mut self.streams[Direction::ToChild].sink, child: &self.child },
+                &mut ChildProbe {
+                    stdin: &mut self.streams[Direction::ToChild].sink,
+                    child: &self.child,
+                    remote: &self.remote,
+                },
                 now,
             );
 
-            let mut again = false;
             while let Some(action) = self.relay.next_action() {
                 again = true;
                 match action {
-                    Action::CloseInput(direction) => self.streams[direction].source = None,
+                    Action::CloseInput(direction) => {
+                        self.streams[direction].source = None;
+                        if direction == Direction::ToGateway {
+                            self.leave_remote(libc::SIGPIPE, now);
+                        }
+                    }
                     Action::CloseOutput(direction) => {
                         self.streams[direction].sink.iter_mut().for_each(|sink| sink.close())
                     }
+                    Action::Terminate if self.remote.is_child() => self.signal_remote(libc::SIGTERM, now),
+                    Action::Kill if self.remote.is_child() => self.leave_remote(libc::SIGKILL, now),
                     Action::Terminate => self.child.iter_mut().for_each(Child::terminate),
                     Action::Kill => self.child.iter_mut().for_each(Child::kill),
                     Action::Leave(obituary) => return Poll::Ready(*obituary),
@@ -99,10 +100,12 @@ impl Driver {
             for direction in Direction::ALL {
                 again |= self.write(direction, cx, now);
             }
+            again |= self.serve_remote(cx, now);
             again |= Direction::ALL
                 .iter()
                 .any(|&direction| !waiting[direction as usize] && self.relay.wants_input(direction));
-            let wake_at = self.deadline.into_iter().chain(self.stderr.deadline()).min();
+            let wake_at =
+                self.deadline.into_iter().chain(self.stderr.deadline()).chain(self.remote.deadline()).min();
             if !again && self.timer.poll(wake_at, cx).is_pending() {
                 return Poll::Pending;
             }
@@ -111,16 +114,18 @@ impl Driver {
         Poll::Pending
     }
 
-    pub fn page(&mut self, path: &str) -> Option<Page> {
+    /// `with_usage` reads /proc for each process of the child's tree.
+    pub fn reading(&mut self, with_usage: bool) -> Reading {
         let (snapshot, child) = (self.relay.snapshot(Instant::now()), self.child.as_ref());
-        self.relay
-            .observer()
-            .page(path, &snapshot, child.and_then(Child::pid), || child.map(Child::usage).unwrap_or_default())
+        let usage = if with_usage { usage_of(&self.child, &self.remote) } else { Usage::default() };
+        let reading =
+            Reading { snapshot, usage, child_pid: child.and_then(Child::pid), link: self.remote.health() };
+        self.relay.observer().absorb(reading)
     }
 
     /// Forwards signals, and reaps.
-    pub fn poll_signals(&mut self, cx: &mut Context<'_>, now: Instant) {
-        while let Poll::Ready(notice) = self.signals.poll_next(cx) {
+    fn poll_signals(&mut self, cx: &mut Context<'_>, now: Instant) {
+        while let Some(Poll::Ready(notice)) = self.signals.as_mut().map(|signals| signals.poll_next(cx)) {
             let Notice::Signal { signal, forward } = notice else {
                 self.relay.parent_exited();
                 continue;
@@ -141,10 +146,11 @@ impl Driver {
                 }
                 _ => {}
             }
+            self.signal_remote(signal, now);
         }
     }
 
-    pub fn child_ended(&mut self, ended: Ended, now: Instant) {
+    fn child_ended(&mut self, ended: Ended, now: Instant) {
         self.stderr.drain(&mut self.relay);
         self.look_again();
         let death = match ended {
@@ -184,10 +190,11 @@ impl Driver {
                     }
                 }
                 Poll::Ready(end) => {
-                    if let Err(error) = end {
+                    if let Err(error) = &end {
                         tracing::info!("a read error ends the stream {}: {error}", direction.as_str());
                     }
                     self.relay.input_ended(direction, now);
+                    self.remote_input_ended(direction, end.err(), now);
                 }
             }
         }
@@ -208,7 +215,7 @@ impl Driver {
             match sink.poll_write(cx, &slices[..count]) {
                 Poll::Pending => return happened,
                 Poll::Ready(Ok(count)) if count > 0 => self.relay.written(direction, count, now),
-                Poll::Ready(_) => self.relay.output_abandoned(direction, now),
+                Poll::Ready(_) => self.output_abandoned(direction, now),
             }
             happened = true;
         }
@@ -224,12 +231,19 @@ impl Driver {
                     .as_mut()
                     .is_some_and(|sink| sink.poll_abandoned(cx).is_ready())
             {
-                self.abandoned[direction] = true;
-                self.relay.output_abandoned(direction, now);
+                self.output_abandoned(direction, now);
             }
         }
         if let Some(Poll::Ready(ended)) = self.child.as_mut().map(|child| child.poll_ended(cx)) {
             self.child_ended(ended, now);
+        }
+    }
+
+    fn output_abandoned(&mut self, direction: Direction, now: Instant) {
+        self.abandoned[direction] = true;
+        self.relay.output_abandoned(direction, now);
+        if direction == Direction::ToGateway && matches!(self.remote, Remote::Gateway) {
+            self.relay.gateway_gone(None, "its gateway hung up", now);
         }
     }
 
@@ -245,6 +259,11 @@ impl Driver {
 struct ChildProbe<'a> {
     stdin: &'a mut Option<Box<dyn Sink>>,
     child: &'a Option<Child>,
+    remote: &'a Remote,
+}
+
+fn usage_of(child: &Option<Child>, remote: &Remote) -> Usage {
+    child.as_ref().map_or_else(|| remote.usage(), Child::usage)
 }
 
 impl Probe for ChildProbe<'_> {
@@ -257,6 +276,6 @@ impl Probe for ChildProbe<'_> {
     }
 
     fn usage(&mut self) -> Usage {
-        self.child.as_ref().map(Child::usage).unwrap_or_default()
+        usage_of(self.child, self.remote)
     }
 }

@@ -1,9 +1,9 @@
-//! The child's stderr, on its way to pipeward's and into the tail.
+//! The child's stderr, on its way out and into the tail.
 
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
-use crate::observe::{Stderr, Watch};
+use crate::observe::{Echo, Stderr, Watch};
 use crate::relay::Relay;
 use crate::transport::Source;
 
@@ -15,14 +15,16 @@ const MAX_HOLD: Duration = Duration::from_secs(1);
 
 pub struct ChildStderr {
     source: Option<Box<dyn Source>>,
+    /// Where the text goes, and the stream whose reader may need time for it.
+    echo: Echo,
     out: Stderr,
     congested_until: Option<Instant>,
     holding_since: Option<Instant>,
 }
 
 impl ChildStderr {
-    pub fn new(source: Option<Box<dyn Source>>, out: Stderr) -> Self {
-        Self { source, out, congested_until: None, holding_since: None }
+    pub fn new(source: Option<Box<dyn Source>>, echo: Echo, out: Stderr) -> Self {
+        Self { source, echo, out, congested_until: None, holding_since: None }
     }
 
     /// When to stop waiting for the reader of pipeward's stderr.
@@ -77,8 +79,12 @@ impl ChildStderr {
         if text.is_empty() {
             self.source = None;
         } else {
-            relay.child_stderr(text, Instant::now());
-            self.out.pass(text);
+            self.pass(text, relay);
         }
+    }
+
+    pub fn pass(&self, text: &[u8], relay: &mut Relay<Watch>) {
+        relay.child_stderr(text, Instant::now());
+        (self.echo)(text);
     }
 }

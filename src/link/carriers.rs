@@ -74,7 +74,7 @@ impl Link {
         } else if self.exit_seq.is_some() {
             self.over = true;
         } else {
-            let message = format!("{why}, and only a session of `serve --link` can be resumed");
+            let message = format!("{why}, and resuming needs a lasting `serve --link`");
             self.end_with(Event::Lost(Fault::new(code::NO_CARRIER, message)));
         }
         self.drop_carrier(now);
@@ -85,13 +85,22 @@ impl Link {
         let (session, token) = self.pass.clone().map(|pass| (pass.session, pass.token)).unzip();
         let delay_ms = self.pulse.delay().as_millis() as u64;
         let (received, credit) = (self.receiver.count, self.receiver.grant());
-        Hello { received, credit, session, token, delay_ms, ..self.settings.hello() }
+        Hello {
+            received,
+            credit,
+            session,
+            token,
+            delay_ms,
+            answer: self.role == Role::Child,
+            ..self.settings.hello()
+        }
     }
 
     /// Goes on over the carrier on which the peer said this. If that is refused, nothing has changed.
     pub fn resume(&mut self, hello: &Hello, now: Instant) -> Result<(), Fault> {
         self.fail_on_gap();
-        let pass = self.pass.as_ref().filter(|pass| !self.over && hello.session.as_ref() == Some(&pass.session));
+        let pass =
+            self.pass.as_ref().filter(|pass| !self.over && hello.session.as_ref() == Some(&pass.session));
         let Some(pass) = pass else {
             return Err(Fault::new(code::UNKNOWN_SESSION, "the session to resume has ended"));
         };
@@ -114,6 +123,14 @@ impl Link {
         Ok(())
     }
 
+    /// No other carrier will come, so the session ends with this one.
+    pub fn forbid_resume(&mut self) {
+        self.pass = None;
+        if !self.has_carrier {
+            self.give_up(Fault::new(code::NO_CARRIER, "the link was down when the server shut down"));
+        }
+    }
+
     pub fn dial_failed(&mut self, why: &str, now: Instant) {
         self.outage.last_failure = why.into();
         self.back_off();
@@ -123,7 +140,8 @@ impl Link {
     #[inline]
     pub(super) fn come_up(&mut self, now: Instant) {
         if let Some(since) = self.outage.down_since.take() {
-            self.events.push_back(Event::Up { down_for: now - since, replayed: self.sender.unwritten().len() });
+            self.events
+                .push_back(Event::Up { down_for: now - since, replayed: self.sender.unwritten().len() });
         }
     }
 
@@ -137,7 +155,11 @@ impl Link {
             self.outage.down_since = Some(now);
             self.outage.window.get_or_insert((now, self.sender.acked()));
             self.outage.last_failure = why.into();
-            self.events.push_back(Event::Down { cause, message: why.into(), silent_for: self.pulse.silence(now) });
+            self.events.push_back(Event::Down {
+                cause,
+                message: why.into(),
+                silent_for: self.pulse.silence(now),
+            });
         }
     }
 
@@ -145,7 +167,9 @@ impl Link {
         (self.partial, self.urgent, self.pulse.pong_due) = Default::default();
         if std::mem::take(&mut self.has_carrier) && self.role == Role::Gateway {
             match self.outage.resumed {
-                Some((at, progress)) if now < at + SHORT_LIFE && progress == self.progress() => self.back_off(),
+                Some((at, progress)) if now < at + SHORT_LIFE && progress == self.progress() => {
+                    self.back_off()
+                }
                 _ => self.outage.pause = Duration::ZERO,
             }
             self.outage.dial_at = Some(now + self.outage.pause);
@@ -170,7 +194,10 @@ impl Link {
         let limit = humantime::format_duration(self.settings.resume_window);
         let came_back = window.zip(*resumed).is_some_and(|((since, _), (at, _))| at >= since);
         let message = if came_back {
-            format!("the link came back, but got nothing across in {limit} (--resume-window): {last_failure}. A hop may refuse records of {} bytes (--max-frame)", self.sender.max_frame)
+            format!(
+                "the link came back, but got nothing across in {limit} (--resume-window): {last_failure}. A hop may refuse records of {} bytes (--max-frame)",
+                self.sender.max_frame
+            )
         } else {
             format!("the link was down for {limit} (--resume-window): {last_failure}")
         };

@@ -39,10 +39,21 @@ impl Greeting {
         }
     }
 
+    /// The carrier ended. That says nothing of what the peer speaks.
+    pub fn cut_short(&self, why: &dyn std::fmt::Display) -> Fault {
+        Fault::new(code::NO_CARRIER, format!("no hello came{}: {why}", self.beginning()))
+    }
+
+    fn beginning(&self) -> String {
+        self.first_text.as_ref().map_or(String::new(), |text| format!(" (it began with {text:?})"))
+    }
+
     /// The peer did `what`, and so does not speak the link.
     pub fn fault(&self, what: &str) -> Fault {
-        let text = self.first_text.as_ref().map_or(String::new(), |text| format!(" (it began with {text:?})"));
-        let message = format!("a peer does not speak the link: it {what}{text}. Give --link at both ends, or at neither");
+        let text = self.beginning();
+        let message = format!(
+            "a peer does not speak the link: it {what}{text}. Give --link at both ends, or at neither"
+        );
         Fault::new(code::NOT_LINK, message)
     }
 }
@@ -81,6 +92,13 @@ pub fn auth_line(token: &str) -> Vec<u8> {
 pub fn read_auth(line: &[u8]) -> Option<String> {
     match record::read(line)? {
         Ok(Record::Auth(auth)) => Some(auth.token),
+        _ => None,
+    }
+}
+
+pub fn read_error(line: &[u8]) -> Option<Fault> {
+    match record::read(line)? {
+        Ok(Record::Error(fault)) => Some(fault),
         _ => None,
     }
 }

@@ -19,7 +19,7 @@ use std::time::{Duration, Instant};
 
 use self::carriers::Outage;
 pub use self::fault::{Fault, code, shown};
-pub use self::greeting::{Greeting, MAX_GREETING, auth_line, read_auth};
+pub use self::greeting::{Greeting, MAX_GREETING, auth_line, read_auth, read_error};
 use self::pulse::Pulse;
 use self::receiver::Receiver;
 pub use self::record::{Exit, Hello};
@@ -56,14 +56,24 @@ pub struct Pass {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Event {
-    Down { cause: DownCause, message: String, silent_for: Duration },
-    Up { down_for: Duration, replayed: usize },
+    Down {
+        cause: DownCause,
+        message: String,
+        silent_for: Duration,
+    },
+    Up {
+        down_for: Duration,
+        replayed: usize,
+    },
     /// The session is given up.
     Lost(Fault),
     /// Open a carrier, send [`Link::hello`], and report with [`Link::resume`] or [`Link::dial_failed`].
     Dial,
     Signal(String),
-    Stderr { text: Vec<u8>, dropped: u64 },
+    Stderr {
+        text: Vec<u8>,
+        dropped: u64,
+    },
     Exit(Exit),
     /// The gateway end has left for good.
     Closed,
@@ -82,6 +92,8 @@ pub enum DownCause {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Health {
     pub up: bool,
+    /// The session has ended, so the link is neither up nor down.
+    pub over: bool,
     pub round_trip: Option<Duration>,
     /// The longest that this process's timers ran late in the last beats, and the same from the peer.
     pub delay: Duration,
@@ -129,7 +141,12 @@ impl Link {
     }
 
     /// The child end, which answers the hello of a new session.
-    pub fn to_gateway(settings: Settings, hello: &Hello, pass: Option<Pass>, now: Instant) -> Result<Self, Fault> {
+    pub fn to_gateway(
+        settings: Settings,
+        hello: &Hello,
+        pass: Option<Pass>,
+        now: Instant,
+    ) -> Result<Self, Fault> {
         if hello.session.is_some() {
             return Err(Fault::new(
                 code::UNKNOWN_SESSION,
@@ -141,7 +158,13 @@ impl Link {
         Ok(link)
     }
 
-    fn new(role: Role, settings: Settings, pass: Option<Pass>, peer: &Hello, now: Instant) -> Result<Self, Fault> {
+    fn new(
+        role: Role,
+        settings: Settings,
+        pass: Option<Pass>,
+        peer: &Hello,
+        now: Instant,
+    ) -> Result<Self, Fault> {
         let max_frame = peer.max_frame.min(settings.max_frame as u64) as usize;
         let mut sender = Sender::new(max_frame);
         sender.rewind(peer.received, peer.credit)?;
@@ -188,7 +211,8 @@ impl Link {
 
     pub fn send_eof(&mut self) {
         if !std::mem::replace(&mut self.eof_sent, true) {
-            self.sender.push(&record::counted_line("eof", self.sender.next_seq(), &Nothing {}), Budget::Other);
+            self.sender
+                .push(&record::counted_line("eof", self.sender.next_seq(), &Nothing {}), Budget::Other);
         }
     }
 
@@ -200,10 +224,13 @@ impl Link {
         }
     }
 
-    pub fn send_stderr(&mut self, text: &[u8]) {
-        if self.exit_seq.is_none() && !self.over {
+    /// Returns false if it is too late for that.
+    pub fn send_stderr(&mut self, text: &[u8]) -> bool {
+        let is_open = self.exit_seq.is_none() && !self.over;
+        if is_open {
             self.stderr_dropped += self.sender.stderr(text);
         }
+        is_open
     }
 
     /// Ends the session, once the peer has acknowledged this.
@@ -255,12 +282,16 @@ impl Link {
 
     /// The CPU time and memory of the child's tree, as last told.
     pub fn peer_usage(&self) -> (Duration, u64) {
-        (Duration::from_millis(self.pulse.peer.cpu_ms.unwrap_or(0).min(1 << 40)), self.pulse.peer.memory.unwrap_or(0))
+        (
+            Duration::from_millis(self.pulse.peer.cpu_ms.unwrap_or(0).min(1 << 40)),
+            self.pulse.peer.memory.unwrap_or(0),
+        )
     }
 
     pub fn health(&self) -> Health {
         Health {
             up: self.is_up(),
+            over: self.over,
             round_trip: self.pulse.round_trip,
             delay: self.pulse.delay(),
             peer_delay: Duration::from_millis(self.pulse.peer.delay_ms),

@@ -100,10 +100,16 @@ impl Receiver {
                 let message = format!("record {expected} came after record {}", gap.ahead);
                 return Err(Fault::new(code::REORDERED, message));
             }
-            return if gap.looked_at < GAP_RECORDS { Ok(false) } else { self.check_for_gap().map(|()| false) };
+            return if gap.looked_at < GAP_RECORDS {
+                Ok(false)
+            } else {
+                self.check_for_gap().map(|()| false)
+            };
         }
         match seq.unwrap_or(expected) {
-            seq if seq < expected => Err(Fault::new(code::REPEATED, format!("record {seq} came again, where {expected} was due"))),
+            seq if seq < expected => {
+                Err(Fault::new(code::REPEATED, format!("record {seq} came again, where {expected} was due")))
+            }
             seq if seq > expected => {
                 self.gap = Some(Gap { ahead: seq, until: now + GAP_WAIT, looked_at: 0 });
                 Ok(false)
@@ -133,7 +139,8 @@ impl Receiver {
 
     pub fn check_for_gap(&self) -> Result<(), Fault> {
         let Some(gap) = &self.gap else { return Ok(()) };
-        let message = format!("a record never came: {} had been sent when {} had come", gap.ahead, self.count);
+        let message =
+            format!("a record never came: {} had been sent when {} had come", gap.ahead, self.count);
         Err(Fault::new(code::MISSING, message))
     }
 
@@ -155,7 +162,10 @@ impl Receiver {
         self.decoded.clear();
         let is_base64 = STANDARD.decode_vec(chunk.data.as_bytes(), &mut self.decoded).is_ok();
         if !is_base64 || crc32fast::hash(&self.decoded) != chunk.crc {
-            return Err(Fault::new(code::CORRUPT, format!("chunk {} does not match its checksum", self.count)));
+            return Err(Fault::new(
+                code::CORRUPT,
+                format!("chunk {} does not match its checksum", self.count),
+            ));
         }
         if let Some(stream) = &chunk.stream {
             return Ok((stream == "stderr").then(|| self.decoded.clone()));
@@ -171,7 +181,10 @@ impl Receiver {
 
     fn check_room(&self) -> Result<(), Fault> {
         if self.ended {
-            return Err(Fault::new(code::CORRUPT, format!("record {} is data after the end of the stream", self.count)));
+            return Err(Fault::new(
+                code::CORRUPT,
+                format!("record {} is data after the end of the stream", self.count),
+            ));
         }
         if self.inbox.len() > SLACK * (self.window + self.max_frame) {
             return Err(Fault::new(code::OVERRUN, "a peer sent far more than it had credit for"));

@@ -23,6 +23,9 @@ pub struct Hello {
     pub session: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub token: Option<String>,
+    /// It is the child end's. That tells it from the gateway end's own, sent back by a hop that echoes.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub answer: bool,
     #[serde(default)]
     pub delay_ms: u64,
 }
@@ -134,7 +137,9 @@ pub fn is_plain(line: &[u8]) -> bool {
     };
     match line.first() {
         // With two `method` members this fails, and rightly: readers differ on which one counts.
-        Some(b'{') => serde_json::from_str::<Notification<'_>>(text).is_ok_and(|json| !json.method.starts_with(PREFIX)),
+        Some(b'{') => {
+            serde_json::from_str::<Notification<'_>>(text).is_ok_and(|json| !json.method.starts_with(PREFIX))
+        }
         Some(b'[') => serde_json::from_str::<IgnoredAny>(text).is_ok(),
         _ => false,
     }
@@ -144,7 +149,8 @@ pub fn is_plain(line: &[u8]) -> bool {
 pub fn read(line: &[u8]) -> Option<Result<Record<'_>, Fault>> {
     let text = str::from_utf8(line).ok()?;
     let first = *line.trim_ascii_start().first().filter(|first| b"{[".contains(first))?;
-    let Some(json) = (first == b'{').then(|| serde_json::from_str::<Notification<'_>>(text).ok()).flatten() else {
+    let Some(json) = (first == b'{').then(|| serde_json::from_str::<Notification<'_>>(text).ok()).flatten()
+    else {
         return serde_json::from_str::<IgnoredAny>(text).ok().map(|_| Ok(Record::Plain));
     };
     Some(match json.method.strip_prefix(PREFIX) {
@@ -156,8 +162,9 @@ pub fn read(line: &[u8]) -> Option<Result<Record<'_>, Fault>> {
 fn read_params<'a>(kind: &str, params: &'a str) -> Result<Record<'a>, Fault> {
     fn parse<'a, T: Deserialize<'a>>(params: &'a str) -> Result<T, Fault> {
         // serde's own message may quote a value, and that may be a token.
-        serde_json::from_str(params)
-            .map_err(|_| Fault::new(code::CORRUPT, "a link record lacks a member, or has one of the wrong type"))
+        serde_json::from_str(params).map_err(|_| {
+            Fault::new(code::CORRUPT, "a link record lacks a member, or has one of the wrong type")
+        })
     }
     let Numbers { seq, version } = serde_json::from_str(params).unwrap_or_default();
     Ok(match (kind, seq) {
@@ -165,7 +172,9 @@ fn read_params<'a>(kind: &str, params: &'a str) -> Result<Record<'a>, Fault> {
             Some(VERSION) => Record::Hello(parse(params)?),
             other => {
                 let other = other.map_or("no version number".into(), |version| format!("version {version}"));
-                let message = format!("a hello came with {other}, to an end that speaks version {VERSION} of the link. Upgrade the older end");
+                let message = format!(
+                    "a hello came with {other}, to an end that speaks version {VERSION} of the link. Upgrade the older end"
+                );
                 return Err(Fault::new(code::VERSION, message));
             }
         },

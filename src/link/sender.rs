@@ -200,11 +200,15 @@ impl Sender {
 
     fn push_chunk(&mut self, data: &[u8], budget: Budget) {
         let stream = match budget {
-            Budget::Stderr => format!(r#""stream":"stderr","dropped":{},"#, std::mem::take(&mut self.stderr_gap)),
+            Budget::Stderr => {
+                format!(r#""stream":"stderr","dropped":{},"#, std::mem::take(&mut self.stderr_gap))
+            }
             _ => String::new(),
         };
         let (seq, crc, start) = (self.next_seq(), crc32fast::hash(data), self.kept.len());
-        let head = format!(r#"{{"jsonrpc":"2.0","method":"pipeward/chunk","params":{{"seq":{seq},"crc":{crc},{stream}"data":""#);
+        let head = format!(
+            r#"{{"jsonrpc":"2.0","method":"pipeward/chunk","params":{{"seq":{seq},"crc":{crc},{stream}"data":""#
+        );
         self.kept.extend_from_slice(head.as_bytes());
         let at = self.kept.len();
         self.kept.resize(at + data.len().div_ceil(3) * 4, 0);

@@ -43,9 +43,13 @@ impl Link {
         if line.is_empty() {
             return Ok(());
         }
-        let unreadable = || Fault::new(code::CORRUPT, format!("what came after record {} is not JSON", self.receiver.count));
+        let unreadable = || {
+            Fault::new(code::CORRUPT, format!("what came after record {} is not JSON", self.receiver.count))
+        };
         match record::read(line).ok_or_else(unreadable)?? {
-            Record::Plain if self.receiver.admit(None, line.len() + 1, now)? => self.receiver.take_plain(line)?,
+            Record::Plain if self.receiver.admit(None, line.len() + 1, now)? => {
+                self.receiver.take_plain(line)?
+            }
             Record::Counted(seq, counted) if self.receiver.admit(Some(seq), line.len() + 1, now)? => {
                 self.take_counted(counted)?
             }
@@ -95,7 +99,8 @@ impl Link {
         if !self.has_carrier {
             return [&[], &[]];
         }
-        let must_speak = self.over || self.receiver.owes_ack() || self.pulse.ping_due || self.pulse.pong_due.is_some();
+        let must_speak =
+            self.over || self.receiver.owes_ack() || self.pulse.ping_due || self.pulse.pong_due.is_some();
         if must_speak && self.urgent.is_empty() {
             if !self.sender.rest_of_record().is_empty() {
                 return [&[], self.sender.rest_of_record()];
@@ -113,7 +118,8 @@ impl Link {
     }
 
     fn news(&mut self, now: Instant) -> Vec<u8> {
-        let mut lines = self.pulse.pong_due.take().map(|pong| record::line("pong", &pong)).unwrap_or_default();
+        let mut lines =
+            self.pulse.pong_due.take().map(|pong| record::line("pong", &pong)).unwrap_or_default();
         if self.pulse.ping_due || self.receiver.owes_ack() {
             lines.extend(self.ack_line());
         }

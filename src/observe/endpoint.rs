@@ -31,6 +31,18 @@ pub struct Page {
     pub body: String,
 }
 
+impl Page {
+    /// The answer to a health check.
+    pub fn verdict(ok: bool, text: impl std::fmt::Display) -> Self {
+        Self { ok, content_type: "text/plain; charset=utf-8", body: format!("{text}\n") }
+    }
+
+    pub(super) fn json(record: &impl serde::Serialize) -> Self {
+        let body = String::from_utf8_lossy(&super::record::to_line(record)).into_owned();
+        Self { ok: true, content_type: "application/json", body }
+    }
+}
+
 /// Serves what `pages` returns for each path. It runs until dropped, or warns and ends.
 pub async fn serve(address: String, pages: impl Fn(&str) -> Option<Page> + 'static) {
     let Some(listener) = bind(&address).await else { return };

@@ -1,5 +1,6 @@
 //! pipeward's own log lines.
 
+use std::cell::Cell;
 use std::fmt::{self, Write};
 
 use tracing::field::{Field, Visit};
@@ -37,6 +38,22 @@ pub fn init(level: LogLevel, format: LogFormat, transport: &str, stderr: Stderr)
     let _ = tracing::subscriber::set_global_default(tracing_subscriber::registry().with(filter).with(lines));
 }
 
+thread_local! {
+    static SESSION: Cell<Option<u64>> = const { Cell::new(None) };
+}
+
+/// Marks what `work` logs as being about one session of a server.
+pub async fn in_session<T>(session: u64, work: impl Future<Output = T>) -> T {
+    let mut work = std::pin::pin!(work);
+    std::future::poll_fn(|cx| {
+        let outer = SESSION.replace(Some(session));
+        let outcome = work.as_mut().poll(cx);
+        SESSION.set(outer);
+        outcome
+    })
+    .await
+}
+
 struct Lines {
     format: LogFormat,
     transport: String,
@@ -51,11 +68,20 @@ impl<S: Subscriber> Layer<S> for Lines {
         let mut line = match self.format {
             LogFormat::Json => {
                 let level = level.as_str().to_ascii_lowercase();
-                serde_json::json!({"ts": Timestamp::now(), "level": level, "transport": self.transport, "message": message.0}).to_string()
+                let mut line = serde_json::json!({"ts": Timestamp::now(), "level": level, "transport": self.transport, "message": message.0});
+                if let Some(session) = SESSION.get() {
+                    line["session"] = session.into();
+                }
+                line.to_string()
             }
             LogFormat::Text => {
                 let marker = if level == Level::WARN { "warning: " } else { "" };
-                format!("pipeward: {}: {marker}{}", self.transport, message.0.replace(char::is_control, " "))
+                let session = SESSION.get().map_or(String::new(), |session| format!("session {session}: "));
+                format!(
+                    "pipeward: {}: {marker}{session}{}",
+                    self.transport,
+                    message.0.replace(char::is_control, " ")
+                )
             }
         };
         line.push('\n');

@@ -3,33 +3,33 @@
 use prometheus::TextEncoder;
 use prometheus::proto::{self, LabelPair, Metric, MetricFamily, MetricType};
 
+use super::gauges::Gauges;
 use super::tally::{BUCKETS_MS, Histogram, Tally};
-use crate::relay::{Direction, Dropped, ExitCause, Kind, Reason, Snapshot, StallCause, State};
-use crate::sys::Usage;
+use crate::relay::{Direction, Dropped, ExitCause, Kind, Reason, StallCause, State};
 
-pub fn render(transport: &str, tally: &Tally, snapshot: &Snapshot, usage: Usage) -> String {
+pub fn render(transport: &str, tally: &Tally, gauges: &Gauges) -> String {
     let mut page = Families { transport, families: Vec::new() };
 
     page.begin("children", MetricType::GAUGE, "Children in each state.");
     for state in State::ALL {
-        page.add(&[("state", state.as_str())], f64::from(state == snapshot.state));
+        page.add(&[("state", state.as_str())], gauges.children[state as usize] as f64);
     }
     page.begin("requests_in_flight", MetricType::GAUGE, "Requests and turns of the gateway that are open.");
-    page.add(&[], snapshot.in_flight as f64);
+    page.add(&[], gauges.in_flight as f64);
     page.begin(
         "progress_age_seconds",
         MetricType::GAUGE,
         "Time without progress of the most starved open work.",
     );
-    page.add(&[], snapshot.progress_age.as_secs_f64());
+    page.add(&[], gauges.progress_age.as_secs_f64());
     page.begin("stalls_total", MetricType::COUNTER, "Times that the child became stalled.");
     for cause in StallCause::ALL {
         page.add(&[("cause", cause.as_str())], tally.stalls[cause as usize] as f64);
     }
     page.begin("child_cpu_seconds_total", MetricType::COUNTER, "CPU time of the child's tree.");
-    page.add(&[], usage.cpu.as_secs_f64());
+    page.add(&[], tally.cpu.as_secs_f64());
     page.begin("child_memory_bytes", MetricType::GAUGE, "Resident memory of the child's tree.");
-    page.add(&[], usage.memory as f64);
+    page.add(&[], gauges.memory as f64);
 
     page.begin("messages_total", MetricType::COUNTER, "Messages written, pipeward's own included.");
     for direction in Direction::ALL {
@@ -82,16 +82,62 @@ pub fn render(transport: &str, tally: &Tally, snapshot: &Snapshot, usage: Usage)
     page.add(&[], tally.diverted_lines as f64);
 
     page.begin("queue_bytes", MetricType::GAUGE, "Bytes waiting to be written.");
-    page.add_directions(|direction| snapshot.queue_bytes[direction as usize] as f64);
+    page.add_directions(|direction| gauges.queue_bytes[direction as usize] as f64);
     page.begin(
         "backpressure_seconds_total",
         MetricType::COUNTER,
         "Time for which a full queue kept pipeward from reading.",
     );
-    page.add_directions(|direction| snapshot.backpressure[direction as usize].as_secs_f64());
+    page.add_directions(|direction| tally.backpressure[direction].as_secs_f64());
+
+    page.begin("refused_connections_total", MetricType::COUNTER, "Connections that got no session.");
+    for (cause, &count) in &tally.refusals {
+        page.add(&[("cause", cause)], count as f64);
+    }
+    add_link(&mut page, tally, gauges);
 
     page.families.retain(|family| !family.get_metric().is_empty());
     TextEncoder::new().encode_to_string(&page.families).unwrap_or_default()
+}
+
+fn add_link(page: &mut Families<'_>, tally: &Tally, gauges: &Gauges) {
+    page.begin("links", MetricType::GAUGE, "Sessions of the link, by whether they have a connection.");
+    page.add(&[("state", "up")], gauges.links_up as f64);
+    page.add(&[("state", "down")], gauges.links_down as f64);
+    page.begin("chunks_total", MetricType::COUNTER, "Chunks of data sent or received over the link.");
+    page.add_directions(|direction| tally.chunks[direction] as f64);
+    for (name, help, count) in [
+        ("link_resumes_total", "Times that the link came back.", tally.link_resumes),
+        ("link_losses_total", "Sessions of the link that were given up.", tally.link_losses),
+        (
+            "link_stderr_dropped_bytes_total",
+            "The child's stderr that the link had no room for.",
+            tally.link_stderr_dropped,
+        ),
+    ] {
+        page.begin(name, MetricType::COUNTER, help);
+        page.add(&[], count as f64);
+    }
+    for (name, help, time) in [
+        (
+            "link_round_trip_seconds",
+            "The last heartbeat's round trip, on the slowest link.",
+            gauges.round_trip,
+        ),
+        (
+            "scheduling_delay_seconds",
+            "The longest that this process was late for a recent heartbeat.",
+            gauges.delay,
+        ),
+        (
+            "link_peer_delay_seconds",
+            "The longest that another end says it was late for a recent heartbeat.",
+            gauges.peer_delay,
+        ),
+    ] {
+        page.begin(name, MetricType::GAUGE, help);
+        page.add(&[], time.as_secs_f64());
+    }
 }
 
 struct Families<'a> {

@@ -1,4 +1,4 @@
-//! Stamps, events and the status as JSON. Members may be added to these, but never changed or removed.
+//! Stamps and events as JSON. Members may be added to these, but never changed or removed.
 
 use std::borrow::Cow;
 use std::time::{Instant, SystemTime};
@@ -7,14 +7,23 @@ use serde::{Serialize, Serializer};
 use serde_json::value::RawValue;
 
 use super::history::History;
+use crate::link::{DownCause, Health};
 use crate::relay::{
-    Diagnosis, Direction, Dropped, Exit, ExitCause, Kind, Obituary, OnStall, Snapshot, Stall, StallCause,
-    Stamp, State, WorkReport,
+    Diagnosis, Direction, Dropped, Exit, ExitCause, Kind, Obituary, OnStall, Stall, StallCause, Stamp,
+    WorkReport,
 };
-use crate::sys::Usage;
 
 /// The version of these records, told in each `start` event.
-const FORMAT: u32 = 1;
+pub const FORMAT: u32 = 1;
+
+/// Which relay a record is about.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Subject<'a> {
+    pub transport: &'a str,
+    /// Its number among those of one `serve`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub session: Option<u64>,
+}
 
 /// Serialises as RFC 3339, in UTC.
 #[derive(Clone, Copy, Debug)]
@@ -41,7 +50,8 @@ impl Serialize for Timestamp {
 pub struct StampRecord<'a> {
     seq: u64,
     ts: Timestamp,
-    transport: &'a str,
+    #[serde(flatten)]
+    subject: Subject<'a>,
     direction: Direction,
     kind: Kind,
     method: Option<Cow<'a, str>>,
@@ -55,11 +65,11 @@ pub struct StampRecord<'a> {
 }
 
 impl<'a> StampRecord<'a> {
-    pub fn new(transport: &'a str, stamp: &'a Stamp) -> Self {
+    pub fn new(subject: Subject<'a>, stamp: &'a Stamp) -> Self {
         Self {
             seq: stamp.seq,
             ts: Timestamp::of(stamp.at),
-            transport,
+            subject,
             direction: stamp.direction,
             kind: stamp.kind,
             method: method_of(&stamp.method),
@@ -90,6 +100,26 @@ pub enum Event<'a> {
     Recover {
         stalled_ms: u128,
     },
+    LinkDown {
+        cause: DownCause,
+        message: &'a str,
+        silent_ms: u128,
+        #[serde(flatten)]
+        link: LinkRecord,
+    },
+    LinkUp {
+        resumed: bool,
+        down_ms: u128,
+        replayed_bytes: usize,
+        #[serde(flatten)]
+        link: LinkRecord,
+    },
+    LinkLost {
+        cause: &'a str,
+        message: &'a str,
+        #[serde(flatten)]
+        link: LinkRecord,
+    },
     Exit {
         cause: ExitCause,
         abnormal: bool,
@@ -107,7 +137,8 @@ pub struct EventRecord<'a> {
     #[serde(flatten)]
     event: Event<'a>,
     ts: Timestamp,
-    transport: &'a str,
+    #[serde(flatten)]
+    subject: Subject<'a>,
     /// pipeward's own.
     pid: u32,
 }
@@ -134,8 +165,30 @@ impl<'a> Event<'a> {
         }
     }
 
-    pub fn about(self, transport: &'a str) -> EventRecord<'a> {
-        EventRecord { event: self, ts: Timestamp::now(), transport, pid: std::process::id() }
+    pub fn about(self, subject: Subject<'a>) -> EventRecord<'a> {
+        EventRecord { event: self, ts: Timestamp::now(), subject, pid: std::process::id() }
+    }
+}
+
+/// What it takes to tell a lost network from a stalled end.
+#[derive(Debug, Serialize)]
+pub struct LinkRecord {
+    up: bool,
+    round_trip_us: Option<u128>,
+    delay_ms: u128,
+    peer_delay_ms: u128,
+    held_bytes: usize,
+}
+
+impl From<Health> for LinkRecord {
+    fn from(health: Health) -> Self {
+        Self {
+            up: health.up,
+            round_trip_us: health.round_trip.map(|time| time.as_micros()),
+            delay_ms: health.delay.as_millis(),
+            peer_delay_ms: health.peer_delay.as_millis(),
+            held_bytes: health.held,
+        }
     }
 }
 
@@ -153,17 +206,22 @@ pub struct Findings<'a> {
 
 impl<'a> Findings<'a> {
     pub fn new(
-        transport: &'a str,
+        subject: Subject<'a>,
         diagnosis: &'a Diagnosis,
         history: &'a History,
         with_stderr: bool,
     ) -> Self {
         let stderr = with_stderr.then_some(diagnosis.stderr.as_str());
-        Self { stderr, ..Self::of_work(transport, diagnosis.open, diagnosis.work.as_ref(), history) }
+        Self { stderr, ..Self::of_work(subject, diagnosis.open, diagnosis.work.as_ref(), history) }
     }
 
-    fn of_work(transport: &'a str, open: usize, work: Option<&'a WorkReport>, history: &'a History) -> Self {
-        let record = |stamp| StampRecord::new(transport, stamp);
+    pub fn of_work(
+        subject: Subject<'a>,
+        open: usize,
+        work: Option<&'a WorkReport>,
+        history: &'a History,
+    ) -> Self {
+        let record = |stamp| StampRecord::new(subject, stamp);
         Self {
             open,
             work: work.map(WorkRecord::new),
@@ -200,51 +258,6 @@ impl<'a> WorkRecord<'a> {
                 .last_progress
                 .as_ref()
                 .map(|(at, method)| ProgressRecord { ts: Timestamp::of(*at), method: method_of(method) }),
-        }
-    }
-}
-
-/// The page `/status`.
-#[derive(Debug, Serialize)]
-pub struct Status<'a> {
-    format: u32,
-    ts: Timestamp,
-    transport: &'a str,
-    pid: u32,
-    child_pid: Option<i32>,
-    dialect: Option<&'static str>,
-    state: State,
-    cause: Option<StallCause>,
-    uptime_ms: u128,
-    queue_bytes: usize,
-    cpu_ms: u128,
-    memory_bytes: u64,
-    #[serde(flatten)]
-    findings: Findings<'a>,
-}
-
-impl<'a> Status<'a> {
-    pub fn new(
-        transport: &'a str,
-        snapshot: &'a Snapshot,
-        child_pid: Option<i32>,
-        usage: Usage,
-        history: &'a History,
-    ) -> Self {
-        Self {
-            format: FORMAT,
-            ts: Timestamp::now(),
-            transport,
-            pid: std::process::id(),
-            child_pid,
-            dialect: snapshot.dialect,
-            state: snapshot.state,
-            cause: snapshot.stall,
-            uptime_ms: snapshot.uptime.as_millis(),
-            queue_bytes: snapshot.queue_bytes.iter().sum(),
-            cpu_ms: usage.cpu.as_millis(),
-            memory_bytes: usage.memory,
-            findings: Findings::of_work(transport, snapshot.open, snapshot.work.as_ref(), history),
         }
     }
 }

@@ -1,11 +1,11 @@
-//! The counters of one relay, as plain numbers: counting a message costs a few additions.
+//! The counters of one process, as plain numbers: counting a message costs a few additions.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use foldhash::HashMap;
 
 use crate::relay::{Both, Direction, Dropped, ExitCause, Kind, Reason, StallCause, Stamp, TURN};
-use crate::sys::Usage;
 
 /// The upper bounds of the duration buckets, in milliseconds: from a ping to an hour-long turn.
 pub const BUCKETS_MS: [u64; 13] =
@@ -26,7 +26,14 @@ pub struct Tally {
     pub epipe: u64,
     pub diverted_lines: u64,
     pub durations: ByName<Histogram>,
-    cpu: Duration,
+    pub cpu: Duration,
+    pub backpressure: Both<Duration>,
+    pub chunks: Both<u64>,
+    pub link_resumes: u64,
+    pub link_losses: u64,
+    pub link_stderr_dropped: u64,
+    /// Connections that got no session, by cause.
+    pub refusals: BTreeMap<&'static str, u64>,
 }
 
 impl Tally {
@@ -40,12 +47,6 @@ impl Tally {
             let method = if stamp.kind.is_answer() { &stamp.method } else { TURN.as_bytes() };
             self.durations.update(method, |histogram| histogram.observe(latency));
         }
-    }
-
-    /// A sample can miss a process that ends while it is taken, and finds none after the exit.
-    pub fn never_falling(&mut self, usage: Usage) -> Usage {
-        self.cpu = self.cpu.max(usage.cpu);
-        Usage { cpu: self.cpu, ..usage }
     }
 }
 

@@ -81,6 +81,11 @@ impl Hooks {
         }
     }
 
+    /// Whether events wait for their turn, and would be lost if pipeward left now.
+    pub fn has_backlog(&self) -> bool {
+        !self.0.state.borrow().waiting.is_empty()
+    }
+
     /// Waits for the hooks that run. The `Signals` must be polled meanwhile.
     pub async fn finished(&self) {
         while self.0.state.borrow().running > 0 {

@@ -41,6 +41,15 @@ pub enum Spare {
     Everything,
 }
 
+/// What to do about what the child leaves behind.
+#[derive(Clone, Copy)]
+pub struct Sweep {
+    /// What to spare of a child that only serves its gateway, and of any other.
+    pub spare_of_server: Spare,
+    pub spare_of_other: Spare,
+    pub grace: Duration,
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Report {
     Started(i32),

@@ -17,7 +17,7 @@ struct State {
     /// Statuses that nobody had asked for when they came, the latest last.
     unclaimed: Vec<(i32, Status)>,
     /// pipeward adopts processes that no guardian ever had: as pid 1, or because the program that
-    /// exec'd it had children.
+    /// exec'd it had children. Or it has several guardians, and cannot tell whose a process was.
     has_strangers: bool,
 }
 
@@ -30,6 +30,10 @@ impl Reaper {
         let has_strangers = sys::has_children() || std::process::id() == 1;
         let _ = sys::become_subreaper();
         Self(Rc::new(RefCell::new(State { watched: HashMap::new(), unclaimed: Vec::new(), has_strangers })))
+    }
+
+    pub(super) fn expect_strangers(&self) {
+        self.0.borrow_mut().has_strangers = true;
     }
 
     /// The status of a process that pipeward started or may come to adopt.

@@ -8,7 +8,7 @@ use libc::{SIGBUS, SIGCHLD, SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGSEGV, SIGTSTP, 
 use rustix::process::{Pid, getppid};
 use tokio::io::Interest;
 
-use super::Reaper;
+use super::{Reaper, Spawner};
 use crate::sys::{self, Caught, Registered, SignalQueue, SignalState};
 
 /// Blocking the first two would turn a background job's use of the terminal into an error. Rust
@@ -33,8 +33,8 @@ pub struct Signals {
     /// Until its exit has been noticed.
     parent: Option<Pid>,
     /// The child leads a group of its own, as pipeward does.
-    pub(super) child_leads_group: bool,
-    pub(super) inherited: SignalState,
+    child_leads_group: bool,
+    inherited: SignalState,
 }
 
 impl Signals {
@@ -54,8 +54,19 @@ impl Signals {
         Ok(Self { queue, pending, reaper: Reaper::new(), parent, child_leads_group, inherited })
     }
 
+    /// For a process that has many children. No signal from a terminal reaches them, and none is ever taken
+    /// for a helper of another.
+    pub fn for_many_children(self) -> Self {
+        self.reaper.expect_strangers();
+        Self { child_leads_group: true, ..self }
+    }
+
     pub(super) fn reaper(&self) -> &Reaper {
         &self.reaper
+    }
+
+    pub fn spawner(&self) -> Spawner {
+        Spawner { reaper: self.reaper.clone(), leads_group: self.child_leads_group, signals: self.inherited }
     }
 
     /// Also reaps, so it has to be polled for as long as a child is waited for.

@@ -12,7 +12,7 @@ use std::time::Instant;
 
 use super::oom::OomWatch;
 use super::orders::{Assignment, encode};
-use super::{Child, GUARDIAN_NAME, Signals};
+use super::{Child, GUARDIAN_NAME, Reaper};
 use crate::sys::{self, SignalState};
 
 /// How to start a child.
@@ -22,6 +22,14 @@ pub struct Launch {
     pub command: Vec<OsString>,
     pub oom_score_adj: Option<i32>,
     pub cgroup_dir: Option<PathBuf>,
+}
+
+/// What starting a child takes from this process. [`Signals`](super::Signals) makes it.
+#[derive(Clone, Debug)]
+pub struct Spawner {
+    pub(super) reaper: Reaper,
+    pub(super) leads_group: bool,
+    pub(super) signals: SignalState,
 }
 
 /// pipeward's ends of the child's stdio.
@@ -41,11 +49,11 @@ pub struct SpawnError {
 
 impl Launch {
     /// Starts the guardian. Whether the command itself started is told later, by the `Child`.
-    pub fn spawn(&self, signals: &Signals) -> Result<(Child, Pipes), SpawnError> {
-        self.try_spawn(signals).map_err(|error| SpawnError::of_guardian(&error))
+    pub fn spawn(&self, spawner: &Spawner) -> Result<(Child, Pipes), SpawnError> {
+        self.try_spawn(spawner).map_err(|error| SpawnError::of_guardian(&error))
     }
 
-    fn try_spawn(&self, signals: &Signals) -> io::Result<(Child, Pipes)> {
+    fn try_spawn(&self, spawner: &Spawner) -> io::Result<(Child, Pipes)> {
         let (stdin, stdout, stderr) = (io::pipe()?, io::pipe()?, io::pipe()?);
         let (mut control, theirs) = UnixStream::pair()?;
         let mut command = Command::new(sys::own_executable());
@@ -65,12 +73,12 @@ impl Launch {
         }
         let assignment = Assignment {
             command: self.command.clone(),
-            leads_group: signals.child_leads_group,
+            leads_group: spawner.leads_group,
             oom_score_adj: self.oom_score_adj,
-            signals: signals.inherited,
+            signals: spawner.signals,
         };
         control.write_all(&encode(&assignment))?;
-        let child = Child::new(guardian, control, assignment, oom, signals.reaper())?;
+        let child = Child::new(guardian, control, assignment, oom, &spawner.reaper)?;
         Ok((child, Pipes { stdin: stdin.1.into(), stdout: stdout.0.into(), stderr: stderr.0.into() }))
     }
 }

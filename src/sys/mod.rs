@@ -24,4 +24,6 @@ pub use os::{
 };
 pub use pages::Pages;
 pub use signals::{Caught, SignalState, die_by, send_signal, suspend_self};
-pub use status::{Status, Usage, has_child_in_group, has_children, next_exit, reap, signal_name};
+pub use status::{
+    Status, Usage, has_child_in_group, has_children, next_exit, reap, signal_name, signal_number,
+};

@@ -64,6 +64,11 @@ fn look_at_children(kind: libc::idtype_t, id: libc::id_t) -> Option<libc::siginf
     unsafe { (libc::waitid(kind, id, info.as_mut_ptr(), options) == 0).then(|| info.assume_init()) }
 }
 
+/// The inverse of [`signal_name`].
+pub fn signal_number(name: &str) -> Option<i32> {
+    (1..=64).find(|&signal| signal_name(signal) == name)
+}
+
 pub fn signal_name(signal: i32) -> Cow<'static, str> {
     macro_rules! named {
         ($($name:ident)+) => {

@@ -1,14 +1,43 @@
 //! The ends that the relay reads from and writes to.
 
+mod address;
+mod admission;
 mod bridge;
 mod descriptor;
+mod dial;
+mod duplex;
+mod link_end;
+mod listen;
+mod screen;
+mod socket;
 mod stdio;
+#[cfg_attr(not(feature = "tls"), path = "no_tls.rs")]
+mod tls;
+mod token;
+mod websocket;
 
 use std::io::{self, IoSlice};
+use std::path::PathBuf;
 use std::task::{Context, Poll};
 
+pub use address::Address;
+pub use admission::{Cause as RefusalCause, Door, Guest, Refusal};
 pub use descriptor::{pipe_sink, pipe_source};
-pub use stdio::{stdin, stdout};
+pub use dial::{Dialer, ask_for_session};
+pub use duplex::{Duplex, part};
+pub use link_end::{LinkEnd, Redial};
+pub use listen::{Accepted, Listener};
+pub use stdio::stdio;
+pub use token::Token;
+
+/// The PEM files of one end.
+#[derive(Clone, Debug, Default)]
+pub struct TlsFiles {
+    /// Its own certificate chain and key.
+    pub identity: Option<(PathBuf, PathBuf)>,
+    /// The authorities that vouch for the other end.
+    pub authorities: Option<PathBuf>,
+}
 
 /// Where bytes come from. Dropping it tells the writer that nobody reads.
 pub trait Source {
@@ -28,6 +57,9 @@ pub trait Source {
 pub trait Sink {
     fn poll_write(&mut self, cx: &mut Context<'_>, slices: &[IoSlice<'_>]) -> Poll<io::Result<usize>>;
 
+    /// Moves on what a sink has taken and not yet sent. Its owner calls this whenever it is woken.
+    fn poll_drain(&mut self, _: &mut Context<'_>) {}
+
     /// Ready when nobody is left to read.
     fn poll_abandoned(&mut self, cx: &mut Context<'_>) -> Poll<()>;
 
@@ -37,6 +69,11 @@ pub trait Sink {
     /// After `close`: ready when all that was written has left this process.
     fn poll_flushed(&mut self, _: &mut Context<'_>) -> Poll<io::Result<()>> {
         Poll::Ready(Ok(()))
+    }
+
+    /// After that: ready when closing cannot cost the peer what it has not read yet. This may never be.
+    fn poll_parted(&mut self, _: &mut Context<'_>) -> Poll<()> {
+        Poll::Ready(())
     }
 
     /// How many of the last bytes written have not been read yet, if that can be known.

@@ -10,10 +10,14 @@ use std::task::{Context, Poll};
 use rustix::net::SocketType;
 
 use super::descriptor::{Kind, Reader, Writer};
-use super::{Sink, Source, bridge};
+use super::{Duplex, Sink, Source, bridge};
 use crate::sys::{self, Stdio};
 
-pub fn stdin() -> io::Result<Box<dyn Source>> {
+pub fn stdio() -> io::Result<Duplex> {
+    Ok(Duplex::new(stdin()?, stdout()?))
+}
+
+fn stdin() -> io::Result<Box<dyn Source>> {
     let fd = rustix::stdio::stdin();
     let (own, kind) = match without_blocking(fd, false) {
         Some(direct) => direct,
@@ -22,7 +26,7 @@ pub fn stdin() -> io::Result<Box<dyn Source>> {
     Ok(Box::new(Stdin(Reader::new(own, kind)?)))
 }
 
-pub fn stdout() -> io::Result<Box<dyn Sink>> {
+fn stdout() -> io::Result<Box<dyn Sink>> {
     let fd = rustix::stdio::stdout();
     let inner: Box<dyn Sink> = match without_blocking(fd, true) {
         Some((own, kind)) => Box::new(Writer::new(own, kind)?),

@@ -1,0 +1,138 @@
+//! `pipeward connect`: the relay between pipeward's own stdio and a remote end.
+
+use std::ffi::OsString;
+use std::process::ExitCode;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use super::reason_for;
+use super::stage::{cannot_set_up, perform, unless_signalled};
+use crate::config::{ConnectOptions, LinkOptions, Options, StdioOptions};
+use crate::driver::{Carriers, Driver, Gateway, Upstream};
+use crate::link::{self, Fault, Hello, Link};
+use crate::process::Launch;
+use crate::relay::Settings;
+use crate::transport::{self, Address, Dialer, LinkEnd, Redial};
+
+/// Stands for no limit, and overflows no clock.
+const FOR_EVER: Duration = Duration::from_secs(366 * 24 * 3600);
+
+#[derive(Debug, clap::Args)]
+pub struct Connect {
+    /// unix:PATH, tcp://HOST:PORT, ws://HOST:PORT[/PATH] or wss://HOST:PORT[/PATH]
+    #[arg(value_name = "URL", required_unless_present = "command", conflicts_with = "command")]
+    url: Option<Address>,
+    /// In place of a URL, a command that carries the link on its stdio, such as ssh. It is run again after each loss
+    #[arg(value_name = "CMD", last = true, requires = "link")]
+    command: Vec<OsString>,
+    #[command(flatten)]
+    security: ConnectOptions,
+    #[command(flatten)]
+    link: LinkOptions,
+    #[command(flatten)]
+    options: Options,
+    #[command(flatten)]
+    stdio: StdioOptions,
+}
+
+impl Connect {
+    pub fn check(&self) -> Result<(), String> {
+        self.options.check()?;
+        self.security.check(self.url.as_ref())?;
+        self.link.check(self.url.as_ref(), self.options.child_framing, "--child-framing")
+    }
+
+    pub fn main(mut self) -> ExitCode {
+        if let Some(url) = &self.url {
+            self.options.name_after(url);
+        }
+        let Self { url, command, security, link, options, stdio } = &self;
+        let mut settings =
+            Settings { exit_with_parent: stdio.exit_with_parent, ..options.relay_settings(command) };
+        if !link.link && url.as_ref().is_some_and(Address::is_websocket) {
+            // A WebSocket's only EOF closes it both ways, so that has to wait for the answers.
+            settings.drain_timeout.get_or_insert(FOR_EVER);
+        }
+        perform(options, &settings.name.clone(), stdio.signal_exit_code, async |stage, mut signals| {
+            let (token, patience) = (security.token()?, link.handshake_timeout);
+            let way = match url {
+                Some(url) => {
+                    Way::Socket(Rc::new(Dialer::new(url, &security.tls(), token, patience)?), url.to_string())
+                }
+                None => Way::Command(Rc::new(Carriers {
+                    launch: Launch { command: command.clone(), oom_score_adj: None, cgroup_dir: None },
+                    spawner: signals.spawner(),
+                    stderr: stage.hub.stderr.clone(),
+                    token,
+                    patience,
+                    grace: options.grace,
+                    running: Default::default(),
+                })),
+            };
+            let upstream =
+                match unless_signalled(&mut signals, way.open(link.settings(options), patience)).await {
+                    Ok(opened) => opened.unwrap_or_else(|fault| {
+                        let why = if fault.code == link::code::NO_CARRIER {
+                            fault.message.clone()
+                        } else {
+                            fault.to_string()
+                        };
+                        Upstream::Unreachable(reason_for(&fault), why)
+                    }),
+                    Err(status) => return Ok(status),
+                };
+            let gateway = Gateway::Stdio(transport::stdio().map_err(cannot_set_up)?);
+            let driver = Driver::start(settings, &stage.hub, None, Some(signals), (gateway, upstream))
+                .map_err(cannot_set_up)?;
+            let carriers_ended = async {
+                if let Way::Command(carriers) = way {
+                    carriers.finished().await;
+                }
+            };
+            stage.relay(driver, options, None, carriers_ended).await
+        })
+    }
+}
+
+#[derive(Clone)]
+enum Way {
+    Socket(Rc<Dialer>, String),
+    Command(Rc<Carriers>),
+}
+
+impl Way {
+    async fn open(
+        &self,
+        link: Option<link::Settings>,
+        patience: Duration,
+    ) -> Result<Upstream<'static>, Fault> {
+        let settings = match (self, link) {
+            (_, Some(settings)) => settings,
+            (Self::Socket(dialer, address), None) => {
+                return Ok(Upstream::Socket(dialer.dial().await?, address.clone()));
+            }
+            (Self::Command(_), None) => {
+                return Err(Fault::new(link::code::NO_CARRIER, "a carrier command needs --link"));
+            }
+        };
+        let way = self.clone();
+        let redial: Redial = Box::new(move |hello| Box::pin(way.clone().greet(hello, patience)));
+        let (carrier, answer) = redial(settings.hello()).await?;
+        Ok(Upstream::Link(LinkEnd::new(
+            Link::to_child(settings, &answer, Instant::now())?,
+            carrier,
+            Some(redial),
+        )))
+    }
+
+    async fn greet(self, hello: Hello, patience: Duration) -> Result<(transport::Duplex, Hello), Fault> {
+        match self {
+            Self::Socket(dialer, _) => {
+                let mut carrier = dialer.dial().await?;
+                let answer = transport::ask_for_session(&mut carrier, None, &hello, patience).await?;
+                Ok((carrier, answer))
+            }
+            Self::Command(carriers) => carriers.open(hello).await,
+        }
+    }
+}

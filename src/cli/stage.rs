@@ -1,0 +1,129 @@
+//! What every command that relays sets up first and takes down last.
+
+use std::cell::RefCell;
+use std::future::poll_fn;
+use std::pin::pin;
+use std::process::ExitCode;
+use std::rc::Rc;
+use std::task::Poll;
+
+use super::OWN_FAILURE;
+use crate::config::Options;
+use crate::driver::{self, Driver};
+use crate::observe::{self, Hook, Hub, Page, Stderr};
+use crate::process::{Hooks, Notice, Signals, Sweep};
+use crate::sys::{self, Status};
+
+pub struct Stage {
+    pub hub: Rc<Hub>,
+    pub hooks: Option<Hooks>,
+}
+
+/// Runs `play` on one thread, and ends the process as it says. Its error is pipeward's own failure.
+pub fn perform(
+    options: &Options,
+    name: &str,
+    signal_exit_code: bool,
+    play: impl AsyncFnOnce(&Stage, Signals) -> Result<Status, String>,
+) -> ExitCode {
+    let stderr = Stderr::new();
+    observe::log::init(options.log_level, options.log_format, name, stderr.clone());
+    let staged = async {
+        let signals = Signals::take_over().map_err(cannot_set_up)?;
+        let hooks = options.on_event.clone().map(|command| Hooks::new(command, &signals));
+        let hook =
+            hooks.clone().map(|hooks| Box::new(move |event, is_last| hooks.send(event, is_last)) as Hook);
+        let hub = Hub::new(name, options.journal.as_deref(), hook, options.share_stderr, stderr.clone());
+        let outcome = play(&Stage { hub: hub.clone(), hooks }, signals).await;
+        hub.flush();
+        outcome
+    };
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build_local(Default::default());
+    let outcome = runtime.map_err(cannot_set_up).and_then(|runtime| {
+        let outcome = runtime.block_on(staged);
+        runtime.shutdown_background();
+        outcome
+    });
+    let status = outcome.unwrap_or_else(|error| {
+        tracing::error!("{error}");
+        Status::Code(OWN_FAILURE.into())
+    });
+    stderr.flush();
+    if let (Status::Signal(signal), false) = (status, signal_exit_code) {
+        sys::die_by(signal);
+    }
+    ExitCode::from(status.as_code() as u8)
+}
+
+pub fn cannot_set_up(error: std::io::Error) -> String {
+    format!("cannot set up the relay: {error}")
+}
+
+pub fn asks_for_end(signal: i32) -> bool {
+    matches!(signal, libc::SIGTERM | libc::SIGINT | libc::SIGHUP | libc::SIGQUIT)
+}
+
+/// Waits for `work` while there is no child yet. A signal that asks for the end cuts it short, and the error is
+/// then the status to end with.
+pub async fn unless_signalled<T>(signals: &mut Signals, work: impl Future<Output = T>) -> Result<T, Status> {
+    let mut work = pin!(work);
+    poll_fn(|cx| {
+        while let Poll::Ready(notice) = signals.poll_next(cx) {
+            match notice {
+                Notice::Signal { signal, .. } if asks_for_end(signal) => {
+                    return Poll::Ready(Err(Status::Signal(signal)));
+                }
+                Notice::Signal { signal: libc::SIGTSTP, .. } => sys::suspend_self(),
+                _ => {}
+            }
+        }
+        work.as_mut().poll(cx).map(Ok)
+    })
+    .await
+}
+
+impl Stage {
+    /// Sees the process's one relay through, and then waits for `last`.
+    pub async fn relay(
+        &self,
+        driver: Driver,
+        options: &Options,
+        sweep: Option<Sweep>,
+        last: impl Future<Output = ()>,
+    ) -> Result<Status, String> {
+        let driver = Rc::new(RefCell::new(driver));
+        if let Some(address) = options.metrics.clone() {
+            let (driver, hub) = (driver.clone(), self.hub.clone());
+            tokio::task::spawn_local(observe::serve(address, move |path| {
+                page(&mut driver.borrow_mut(), &hub, path)
+            }));
+        }
+        let (obituary, flushed) = driver::see_through(&driver, sweep).await;
+        driver::part(&driver).await;
+        let mut last = pin!(async {
+            last.await;
+            // The end of pid 1 is the end of all others.
+            if let Some(hooks) = self.hooks.as_ref().filter(|_| std::process::id() == 1) {
+                hooks.finished().await;
+            }
+        });
+        driver::attending(&driver, |cx, _| last.as_mut().poll(cx)).await;
+        match flushed {
+            Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => {
+                Err(format!("output was lost: cannot write to stdout: {error}"))
+            }
+            _ => Ok(obituary.exit.status),
+        }
+    }
+}
+
+fn page(driver: &mut Driver, hub: &Hub, path: &str) -> Option<Page> {
+    let reading = driver.reading(matches!(path, "/metrics" | "/status"));
+    Some(match path {
+        "/healthz" => Page::verdict(reading.snapshot.healthy, reading.state()),
+        "/readyz" => Page::verdict(reading.snapshot.ready, reading.state()),
+        "/metrics" => hub.metrics(&[reading]),
+        "/status" => driver.relay.observer().status(&reading),
+        _ => return None,
+    })
+}

@@ -1,0 +1,153 @@
+//! A relay's life from its start to its last byte.
+
+use std::cell::RefCell;
+use std::future::poll_fn;
+use std::io;
+use std::pin::pin;
+use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
+
+use super::{Driver, Remote};
+use crate::link;
+use crate::process::{Spare, Sweep};
+use crate::relay::{Direction, ExitCause, Obituary, READ_WAIT};
+use crate::sys::{Status, signal_name};
+
+/// How long the last record of a link that is over may take to be written.
+const LAST_RECORD: Duration = Duration::from_secs(1);
+
+/// Relays until the child has ended and the gateway has been told all. Also says whether output was lost.
+pub async fn see_through(driver: &RefCell<Driver>, sweep: Option<Sweep>) -> (Obituary, io::Result<()>) {
+    let obituary = poll_fn(|cx| driver.borrow_mut().poll(cx)).await;
+    // Before the sweep, which may take longer than the gateway waits.
+    driver.borrow_mut().record_end(&obituary);
+    let leftovers = sweep.and_then(|sweep| driver.borrow_mut().leftovers(sweep));
+    if let Some(swept) = leftovers {
+        let mut swept = pin!(swept);
+        attending(driver, |cx, _| swept.as_mut().poll(cx)).await;
+    }
+    driver.borrow_mut().last_words(&obituary);
+    let flushed = flush(driver).await;
+    driver.borrow_mut().reading(false);
+    (obituary, flushed)
+}
+
+/// Waits for `poll`, while signals are still taken, the link is served and the helpers' stderr is passed on.
+pub async fn attending<T>(
+    driver: &RefCell<Driver>,
+    mut poll: impl FnMut(&mut Context<'_>, &mut Driver) -> Poll<T>,
+) -> T {
+    poll_fn(|cx| {
+        let (driver, now) = (&mut *driver.borrow_mut(), Instant::now());
+        driver.poll_signals(cx, now);
+        driver.stderr.poll(cx, &mut driver.relay, now);
+        let again = driver.hear_remote(cx, now) | driver.serve_remote(cx, now);
+        if again || driver.timer.poll(driver.remote.deadline(), cx).is_ready() {
+            cx.waker().wake_by_ref();
+        }
+        poll(cx, driver)
+    })
+    .await
+}
+
+/// Waits for output that is still on its way, but not for ever once pipeward is told to end.
+async fn flush(driver: &RefCell<Driver>) -> io::Result<()> {
+    let mut patience = None;
+    attending(driver, |cx, driver| {
+        // A signal that came over the link was for the child, and its sender can still resume.
+        if driver.relay.was_told_to_end()
+            && driver.signals.is_some()
+            && patience
+                .get_or_insert_with(|| Box::pin(tokio::time::sleep(READ_WAIT)))
+                .as_mut()
+                .poll(cx)
+                .is_ready()
+        {
+            return Poll::Ready(Ok(()));
+        }
+        if driver.remote.end().is_some_and(|end| !end.link().is_over()) {
+            return Poll::Pending;
+        }
+        driver.streams[Direction::ToGateway]
+            .sink
+            .as_mut()
+            .map_or(Poll::Ready(Ok(())), |sink| sink.poll_flushed(cx))
+    })
+    .await
+}
+
+/// Closes the connection, if there is one, so that the peer gets to read the last of it.
+pub async fn part(driver: &RefCell<Driver>) {
+    let end = driver.borrow().remote.end().cloned();
+    let connection = match end {
+        Some(end) => {
+            let finished = attending(driver, |_, _| end.poll_finished(Instant::now()));
+            let carrier = tokio::time::timeout(LAST_RECORD, finished).await.ok().flatten();
+            end.hang_up();
+            carrier.map(|carrier| carrier.split().1)
+        }
+        None => {
+            let driver = &mut *driver.borrow_mut();
+            match driver.remote {
+                Remote::Gateway => driver.streams[Direction::ToGateway].sink.take(),
+                Remote::Child(_) => driver.streams[Direction::ToChild].sink.take(),
+                _ => None,
+            }
+        }
+    };
+    if let Some(sink) = connection {
+        // Only a server has more to say than its peer has asked for, and so has to wait for it to be read.
+        let lingers = !driver.borrow().remote.is_child();
+        let mut parted = pin!(crate::transport::part(sink, lingers));
+        attending(driver, |cx, _| parted.as_mut().poll(cx)).await;
+    }
+}
+
+impl Driver {
+    fn record_end(&mut self, obituary: &Obituary) {
+        if let Remote::LinkedGateway(_) = self.remote {
+            self.remote.end().into_iter().for_each(|end| end.withhold_eof());
+        }
+        self.stderr.drain(&mut self.relay);
+        self.relay.observer().finish();
+        let failed = match obituary.failed {
+            0 => String::new(),
+            1 => "; 1 request failed".into(),
+            count => format!("; {count} requests failed"),
+        };
+        if obituary.abnormal {
+            tracing::error!("{}{failed}", obituary.message);
+        } else {
+            tracing::info!("{}", obituary.message);
+        }
+    }
+
+    /// The work of ending what the child left behind.
+    fn leftovers(&mut self, sweep: Sweep) -> Option<impl Future<Output = ()> + use<>> {
+        let spare = match () {
+            () if self.relay.stopped_child() => Spare::Nothing,
+            () if self.relay.serves_gateway() => sweep.spare_of_server,
+            () => sweep.spare_of_other,
+        };
+        Some(self.child.take()?.sweep(spare, sweep.grace))
+    }
+
+    /// The gateway hears of the exit only now, as it would by pipeward's own.
+    fn last_words(&mut self, obituary: &Obituary) {
+        self.stderr.drain(&mut self.relay);
+        if let Some(end) = self.remote.end().filter(|_| !self.remote.is_child()) {
+            let (code, signal) = match obituary.exit.status {
+                Status::Code(code) => (Some(code as u8), None),
+                Status::Signal(signal) => (None, Some(signal_name(signal).into_owned())),
+            };
+            let (oom, spawn_failed) = (obituary.exit.oom, obituary.cause == ExitCause::SpawnFailed);
+            end.link().send_exit(&link::Exit {
+                code,
+                signal,
+                message: obituary.message.clone(),
+                oom,
+                spawn_failed,
+            });
+        }
+    }
+}

@@ -1,0 +1,184 @@
+//! Passes what one relay reports on to all that want it.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use super::history::History;
+use super::record::{Event, Findings, StampRecord, Subject, to_line};
+use super::status::Status;
+use super::{Hub, Page, Reading};
+use crate::link::{self, Health};
+use crate::relay::{Both, Diagnosis, Direction, Obituary, Observer, Reason, Stall, Stamp, spoken};
+
+/// Takes text that belongs on the child's stderr.
+pub type Echo = Rc<dyn Fn(&[u8])>;
+
+pub struct Watch {
+    hub: Rc<Hub>,
+    /// Its number among the relays of a server.
+    session: Option<u64>,
+    echo: Echo,
+    history: History,
+    counted: Counted,
+    /// The direction in which this process sends over a link.
+    pub link_sends: Direction,
+    /// The exit event. The journal gets it last, after the stamps of the failure answers.
+    epilogue: Option<Vec<u8>>,
+}
+
+/// How much of what the relay sums up by itself is in the hub's counters already.
+#[derive(Default)]
+struct Counted {
+    cpu: Duration,
+    backpressure: Both<Duration>,
+    link: Health,
+}
+
+impl Watch {
+    pub fn new(hub: Rc<Hub>, session: Option<u64>, echo: Echo) -> Self {
+        Self {
+            hub,
+            session,
+            echo,
+            history: History::default(),
+            counted: Counted::default(),
+            link_sends: Direction::ToGateway,
+            epilogue: None,
+        }
+    }
+
+    pub fn started(&self) {
+        self.publish(Event::start());
+    }
+
+    /// Brings the hub's counters up to this reading.
+    pub fn absorb(&mut self, mut reading: Reading) -> Reading {
+        let (tally, counted) = (&mut *self.hub.tally.borrow_mut(), &mut self.counted);
+        // A sample can miss a process that ends while it is taken, and finds none after the exit.
+        reading.usage.cpu = reading.usage.cpu.max(counted.cpu);
+        tally.cpu += reading.usage.cpu - std::mem::replace(&mut counted.cpu, reading.usage.cpu);
+        for (direction, total) in Direction::ALL.into_iter().zip(reading.snapshot.backpressure) {
+            tally.backpressure[direction] +=
+                total.saturating_sub(std::mem::replace(&mut counted.backpressure[direction], total));
+        }
+        if let Some(link) = reading.link {
+            let before = std::mem::replace(&mut counted.link, link);
+            tally.chunks[self.link_sends] += link.chunks_sent - before.chunks_sent;
+            tally.chunks[self.link_sends.reverse()] += link.chunks_received - before.chunks_received;
+            tally.link_stderr_dropped += link.stderr_dropped - before.stderr_dropped;
+        }
+        reading
+    }
+
+    pub fn status(&self, reading: &Reading) -> Page {
+        Page::json(&Status::new(self.subject(), reading, &self.history))
+    }
+
+    pub fn link_opened(&self, health: Health) {
+        self.publish(Event::LinkUp { resumed: false, down_ms: 0, replayed_bytes: 0, link: health.into() });
+    }
+
+    pub fn link_changed(&self, event: &link::Event, health: Health) {
+        let link = health.into();
+        match event {
+            link::Event::Down { cause, message, silent_for } => {
+                tracing::warn!("the link is down: {message}");
+                self.publish(Event::LinkDown {
+                    cause: *cause,
+                    message,
+                    silent_ms: silent_for.as_millis(),
+                    link,
+                });
+            }
+            &link::Event::Up { down_for, replayed } => {
+                tracing::warn!("the link is back after {}", spoken(down_for));
+                self.hub.tally.borrow_mut().link_resumes += 1;
+                self.publish(Event::LinkUp {
+                    resumed: true,
+                    down_ms: down_for.as_millis(),
+                    replayed_bytes: replayed,
+                    link,
+                });
+            }
+            link::Event::Lost(fault) => {
+                self.hub.tally.borrow_mut().link_losses += 1;
+                self.publish(Event::LinkLost { cause: &fault.code, message: &fault.message, link });
+            }
+            _ => {}
+        }
+    }
+
+    /// Completes this relay's part of the journal.
+    pub fn finish(&mut self) {
+        if let Some(line) = self.epilogue.take() {
+            self.hub.record(&line);
+        }
+    }
+
+    fn subject(&self) -> Subject<'_> {
+        Subject { transport: &self.hub.name, session: self.session }
+    }
+
+    fn findings<'a>(&'a self, diagnosis: &'a Diagnosis) -> Findings<'a> {
+        Findings::new(self.subject(), diagnosis, &self.history, self.hub.share_stderr)
+    }
+
+    fn publish(&self, event: Event<'_>) {
+        let line = to_line(&event.about(self.subject()));
+        self.hub.record(&line);
+        if let Some(hook) = &self.hub.hook {
+            hook(line, false);
+        }
+    }
+}
+
+impl Observer for Watch {
+    #[inline]
+    fn stamp(&mut self, stamp: Stamp) {
+        self.hub.tally.borrow_mut().stamp(&stamp);
+        if self.hub.journal.is_some() {
+            self.hub.record(&to_line(&StampRecord::new(self.subject(), &stamp)));
+        }
+        tracing::debug!(
+            "{}",
+            serde_json::to_string(&StampRecord::new(self.subject(), &stamp)).unwrap_or_default()
+        );
+        self.history.push(stamp);
+    }
+
+    fn written(&mut self, direction: Direction, bytes: usize) {
+        self.hub.tally.borrow_mut().bytes[direction] += bytes as u64;
+    }
+
+    fn failure(&mut self, reason: Reason) {
+        self.hub.tally.borrow_mut().failures[reason as usize] += 1;
+    }
+
+    fn epipe(&mut self) {
+        self.hub.tally.borrow_mut().epipe += 1;
+    }
+
+    fn diverted(&mut self, text: &[u8], lines: u64) {
+        self.hub.tally.borrow_mut().diverted_lines += lines;
+        (self.echo)(text);
+    }
+
+    fn stalled(&mut self, stall: &Stall) {
+        self.hub.tally.borrow_mut().stalls[stall.cause as usize] += 1;
+        self.publish(Event::stall(stall, self.findings(&stall.diagnosis)));
+    }
+
+    fn recovered(&mut self, stalled_for: Duration) {
+        self.publish(Event::Recover { stalled_ms: stalled_for.as_millis() });
+    }
+
+    fn exited(&mut self, obituary: &Obituary) {
+        self.hub.tally.borrow_mut().exits[obituary.cause as usize] += 1;
+        let line = to_line(&Event::exit(obituary, self.findings(&obituary.diagnosis)).about(self.subject()));
+        // Before the gateway hears of it, since some kill pipeward the moment they do.
+        if let Some(hook) = &self.hub.hook {
+            hook(line.clone(), self.session.is_none());
+        }
+        self.epilogue = Some(line);
+    }
+}

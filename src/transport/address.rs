@@ -1,0 +1,140 @@
+//! The URLs of `serve` and `connect`.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use hyper::Uri;
+
+const FORMS: &str = "a URL is unix:PATH, tcp://HOST:PORT, ws://HOST:PORT/PATH or wss://HOST:PORT/PATH";
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Address {
+    Unix(PathBuf),
+    Tcp(Endpoint),
+    /// `target` is the path and the query.
+    WebSocket {
+        endpoint: Endpoint,
+        secure: bool,
+        target: String,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Endpoint {
+    /// An IPv6 address is in brackets.
+    pub host: String,
+    pub port: u16,
+}
+
+impl Endpoint {
+    pub fn bare_host(&self) -> &str {
+        self.host.trim_matches(['[', ']'])
+    }
+}
+
+impl Address {
+    pub fn is_websocket(&self) -> bool {
+        matches!(self, Self::WebSocket { .. })
+    }
+
+    pub fn is_secure(&self) -> bool {
+        matches!(self, Self::WebSocket { secure: true, .. })
+    }
+
+    /// What to call the other end, if the user has not said.
+    pub fn short_name(&self) -> String {
+        match self {
+            Self::Unix(path) => path.file_stem().unwrap_or_default().to_string_lossy().into_owned(),
+            Self::Tcp(endpoint) | Self::WebSocket { endpoint, .. } => endpoint.bare_host().into(),
+        }
+    }
+}
+
+impl FromStr for Address {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (scheme, rest) = text.trim().split_once(':').ok_or(FORMS)?;
+        let scheme = scheme.to_ascii_lowercase();
+        if scheme == "unix" {
+            let path = rest.strip_prefix("//").unwrap_or(rest);
+            return if path.is_empty() { Err(FORMS.into()) } else { Ok(Self::Unix(path.into())) };
+        }
+        let default_port = match &*scheme {
+            "tcp" => None,
+            "ws" => Some(80),
+            "wss" => Some(443),
+            _ => return Err(FORMS.into()),
+        };
+        let uri: Uri = format!("{scheme}:{rest}").parse().map_err(|_| FORMS)?;
+        let authority = uri.authority().filter(|_| uri.scheme().is_some()).ok_or(FORMS)?;
+        if authority.as_str().contains('@') {
+            return Err("a URL may not hold a user or password: use --token-file".into());
+        }
+        let has_port = authority.as_str().len() > authority.host().len();
+        let port = if has_port { authority.port_u16() } else { default_port };
+        let host = Some(authority.host()).filter(|host| !host.is_empty()).unwrap_or("127.0.0.1");
+        let endpoint =
+            Endpoint { host: host.into(), port: port.ok_or("the URL needs a port from 0 to 65535")? };
+        let target =
+            format!("{}{}", uri.path(), uri.query().map_or(String::new(), |query| format!("?{query}")));
+        match &*scheme {
+            "tcp" if target != "/" => Err("a tcp:// URL has no path".into()),
+            "tcp" => Ok(Self::Tcp(endpoint)),
+            _ => Ok(Self::WebSocket { endpoint, secure: scheme == "wss", target }),
+        }
+    }
+}
+
+impl fmt::Display for Endpoint {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{}:{}", self.host, self.port)
+    }
+}
+
+/// It leaves out the path and the query, since either may hold a secret.
+impl fmt::Display for Address {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Unix(path) => write!(out, "unix:{}", path.display()),
+            Self::Tcp(endpoint) => write!(out, "tcp://{endpoint}"),
+            Self::WebSocket { endpoint, secure, .. } => {
+                write!(out, "ws{}://{endpoint}", if *secure { "s" } else { "" })
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn urls_as_people_write_them() {
+        for (text, shown) in [
+            ("unix:a.sock", "unix:a.sock"),
+            ("unix:///run/a.sock", "unix:/run/a.sock"),
+            (" TCP://localhost:9/ ", "tcp://localhost:9"),
+            ("tcp://:9", "tcp://127.0.0.1:9"),
+            ("ws://[::1]:9/mcp", "ws://[::1]:9"),
+            ("wss://example.com/s3cret?key=s3cret", "wss://example.com:443"),
+        ] {
+            assert_eq!(text.parse::<Address>().unwrap().to_string(), shown);
+        }
+        for text in [
+            "",
+            "a.sock",
+            "unix:",
+            "localhost:9",
+            "tcp://host",
+            "tcp:9",
+            "ws://h:70000",
+            "tcp://h:9/x",
+            "ws://u:p@h",
+            "ftp://h",
+        ] {
+            assert!(text.parse::<Address>().is_err(), "{text}");
+        }
+    }
+}

@@ -1,0 +1,185 @@
+//! What a new connection goes through before a child is started for it.
+
+use std::io;
+use std::time::Duration;
+
+use tokio::time::{Instant, timeout_at};
+
+use super::listen::Accepted;
+use super::websocket::{self, Policy};
+use super::{Address, Duplex, TlsFiles, Token, part, screen, tls};
+use crate::link::{self, Fault, Greeting, Hello, code};
+
+/// Why a connection got no session.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cause {
+    Unauthorized,
+    Origin,
+    Overloaded,
+    /// It did not speak what is spoken here, or not in time.
+    Handshake,
+    Resume,
+}
+
+impl Cause {
+    /// As values of a label, in the order above.
+    pub const NAMES: [&str; 5] = ["unauthorized", "origin", "overloaded", "handshake", "resume"];
+
+    pub fn as_str(self) -> &'static str {
+        Self::NAMES[self as usize]
+    }
+}
+
+pub struct Refusal {
+    pub cause: Cause,
+    pub message: String,
+    /// A connection that has been told, and is yet to be closed.
+    connection: Option<Duplex>,
+}
+
+impl Refusal {
+    pub(super) fn new(cause: Cause, message: impl Into<String>) -> Self {
+        Self { cause, message: message.into(), connection: None }
+    }
+
+    pub(super) fn handshake(message: impl Into<String>) -> Self {
+        Self::new(Cause::Handshake, message)
+    }
+
+    pub(super) fn broken(error: io::Error) -> Self {
+        Self::handshake(format!("its handshake failed: {error}"))
+    }
+
+    pub(super) fn parting_from(self, connection: Duplex) -> Self {
+        Self { connection: Some(connection), ..self }
+    }
+
+    pub async fn close(self) {
+        if let Some(connection) = self.connection {
+            part(connection.split().1, true).await;
+        }
+    }
+}
+
+impl From<Fault> for Refusal {
+    fn from(fault: Fault) -> Self {
+        let cause = match &*fault.code {
+            code::UNAUTHORIZED => Cause::Unauthorized,
+            code::OVERLOADED => Cause::Overloaded,
+            code::UNKNOWN_SESSION | code::WRONG_TOKEN | code::BAD_COUNT => Cause::Resume,
+            _ => Cause::Handshake,
+        };
+        Self::new(cause, fault.message)
+    }
+}
+
+pub(super) fn unauthorized() -> Fault {
+    Fault::new(code::UNAUTHORIZED, "the bearer token is missing or wrong (--token-file)")
+}
+
+pub struct Door {
+    address: Address,
+    tls: Option<tls::Acceptor>,
+    token: Option<Token>,
+    origins: Vec<String>,
+    patience: Duration,
+}
+
+impl Door {
+    pub fn new(
+        address: &Address,
+        tls: &TlsFiles,
+        token: Option<Token>,
+        origins: &[String],
+        patience: Duration,
+    ) -> Result<Self, String> {
+        let tls = address.is_secure().then(|| tls::Acceptor::new(tls)).transpose()?;
+        Ok(Self { address: address.clone(), tls, token, origins: origins.to_vec(), patience })
+    }
+
+    /// Takes a connection as far as its stream of lines. A WebSocket is refused before its upgrade unless `has_room`.
+    pub async fn open(
+        &self,
+        accepted: Accepted,
+        has_room: impl FnOnce() -> Result<(), Fault>,
+    ) -> Result<Guest, Refusal> {
+        let deadline = Instant::now() + self.patience;
+        let mut socket = accepted.socket;
+        let Address::WebSocket { target, .. } = &self.address else {
+            let connection = socket.into_duplex();
+            let connection =
+                if self.token.is_some() { connection } else { connection.wrap_source(screen::of_client) };
+            return Ok(Guest { connection, deadline });
+        };
+        let upgrade = async {
+            if let Some(tls) = &self.tls {
+                socket.io = tls.accept(socket.io).await.map_err(Refusal::broken)?;
+            }
+            let policy = Policy { path: target, origins: &self.origins, token: self.token.as_ref() };
+            websocket::answer_upgrade(socket.into_duplex(), policy, has_room).await
+        };
+        let late = || Refusal::handshake("it did not finish its handshake in time (--handshake-timeout)");
+        Ok(Guest { connection: timeout_at(deadline, upgrade).await.map_err(|_| late())??, deadline })
+    }
+
+    /// On a socket that has no headers, the token is the first line.
+    pub async fn check_token(&self, guest: &mut Guest) -> Result<(), Fault> {
+        let Some(token) = self.token.as_ref().filter(|_| !self.address.is_websocket()) else { return Ok(()) };
+        let offered = guest.first_line().await.and_then(|line| link::read_auth(line).zip(Some(line.len())));
+        let (offered, length) = offered.ok_or_else(unauthorized)?;
+        guest.connection.consume(length);
+        if token.matches(offered.as_bytes()) { Ok(()) } else { Err(unauthorized()) }
+    }
+}
+
+/// A connection that has no session yet.
+pub struct Guest {
+    pub connection: Duplex,
+    deadline: Instant,
+}
+
+impl Guest {
+    pub fn new(connection: Duplex, patience: Duration) -> Self {
+        Self { connection, deadline: Instant::now() + patience }
+    }
+
+    pub async fn hello(&mut self) -> Result<Hello, Fault> {
+        hear_hello(&mut self.connection, self.deadline).await
+    }
+
+    /// Tells the peer why it gets no session: in a link record, and in what `answer` makes of its first line,
+    /// since a plain client heeds only an answer to its request.
+    pub async fn turn_away(mut self, fault: &Fault, answer: impl FnOnce(&[u8]) -> Option<Vec<u8>>) {
+        let _ = timeout_at(self.deadline, self.connection.send(&fault.line())).await;
+        let is_for_link = Refusal::from(fault.clone()).cause == Cause::Resume;
+        if !is_for_link && let Some(mut answer) = self.first_line().await.and_then(answer) {
+            answer.push(b'\n');
+            let _ = timeout_at(self.deadline, self.connection.send(&answer)).await;
+        }
+        part(self.connection.split().1, true).await;
+    }
+
+    async fn first_line(&mut self) -> Option<&[u8]> {
+        timeout_at(self.deadline, self.connection.peek_until(b"\n")).await.ok()?.ok()
+    }
+}
+
+/// Reads up to the peer's hello. A line that is refused stays unread.
+pub(super) async fn hear_hello(connection: &mut Duplex, deadline: Instant) -> Result<Hello, Fault> {
+    let mut greeting = Greeting::default();
+    loop {
+        let line = match timeout_at(deadline, connection.peek_until(b"\n")).await {
+            Ok(Ok(line)) => line,
+            Ok(Err(error)) if error.kind() == io::ErrorKind::InvalidData => {
+                return Err(greeting.fault("sent 64 KiB and no hello"));
+            }
+            Ok(Err(error)) => return Err(greeting.cut_short(&error)),
+            Err(_) => return Err(greeting.fault("sent no hello within --handshake-timeout")),
+        };
+        let (hello, length) = (greeting.look_at(line)?, line.len());
+        connection.consume(length);
+        if let Some(hello) = hello {
+            return Ok(hello);
+        }
+    }
+}

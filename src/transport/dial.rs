@@ -1,0 +1,81 @@
+//! Opening a connection to a server.
+
+use std::io;
+use std::time::Duration;
+
+use tokio::net::{TcpStream, UnixStream};
+use tokio::time::{Instant, timeout, timeout_at};
+
+use super::address::Endpoint;
+use super::admission::hear_hello;
+use super::socket::Socket;
+use super::{Address, Duplex, TlsFiles, Token, screen, tls, websocket};
+use crate::link::{self, Fault, Hello, code};
+
+pub struct Dialer {
+    address: Address,
+    tls: Option<tls::Connector>,
+    token: Option<Token>,
+    patience: Duration,
+}
+
+impl Dialer {
+    pub fn new(
+        address: &Address,
+        tls: &TlsFiles,
+        token: Option<Token>,
+        patience: Duration,
+    ) -> Result<Self, String> {
+        let tls = address.is_secure().then(|| tls::Connector::new(tls)).transpose()?;
+        Ok(Self { address: address.clone(), tls, token, patience })
+    }
+
+    pub async fn dial(&self) -> Result<Duplex, Fault> {
+        let late = |_| Fault::new(code::NO_CARRIER, "no answer within --handshake-timeout");
+        let opened = timeout(self.patience, self.open()).await.map_err(late).flatten();
+        opened.map_err(|fault| Fault {
+            message: format!("cannot connect to {}: {}", self.address, fault.message),
+            ..fault
+        })
+    }
+
+    async fn open(&self) -> Result<Duplex, Fault> {
+        let failed = |error: io::Error| Fault::new(code::NO_CARRIER, error.to_string());
+        let socket = match &self.address {
+            Address::Unix(path) => UnixStream::connect(path).await.and_then(Socket::new),
+            Address::Tcp(endpoint) | Address::WebSocket { endpoint, .. } => self.open_tcp(endpoint).await,
+        };
+        let mut connection = socket.map_err(failed)?.into_duplex();
+        if let Address::WebSocket { endpoint, secure, target } = &self.address {
+            let token = self.token.as_ref().map(Token::current);
+            connection = websocket::ask_for_upgrade(connection, endpoint, *secure, target, token).await?;
+        } else if let Some(token) = &self.token {
+            connection.send(&link::auth_line(&token.current())).await.map_err(failed)?;
+        }
+        Ok(connection.wrap_source(screen::of_server))
+    }
+
+    async fn open_tcp(&self, endpoint: &Endpoint) -> io::Result<Socket> {
+        let mut socket = Socket::tcp(TcpStream::connect((endpoint.bare_host(), endpoint.port)).await?)?;
+        if let Some(tls) = &self.tls {
+            socket.io = tls.connect(endpoint.bare_host(), socket.io).await?;
+        }
+        Ok(socket)
+    }
+}
+
+/// Says hello on a new carrier, after the `token` if there is one, and returns the answer.
+pub async fn ask_for_session(
+    carrier: &mut Duplex,
+    token: Option<&Token>,
+    hello: &Hello,
+    patience: Duration,
+) -> Result<Hello, Fault> {
+    let deadline = Instant::now() + patience;
+    let lines =
+        [token.map(|token| link::auth_line(&token.current())).unwrap_or_default(), hello.line()].concat();
+    // If the peer has gone, what it said before explains more than the failed write.
+    let _ = timeout_at(deadline, carrier.send(&lines)).await;
+    let answer = hear_hello(carrier, deadline).await?;
+    if answer.answer { Ok(answer) } else { Err(link::Greeting::default().fault("sent the hello back")) }
+}

@@ -1,0 +1,228 @@
+//! The I/O around one end of the link. To the relay it is a source and a sink that outlive any carrier.
+
+use std::cell::{RefCell, RefMut};
+use std::io::{self, IoSlice};
+use std::pin::Pin;
+use std::rc::Rc;
+use std::task::{Context, Poll, Waker};
+use std::time::Instant;
+
+use super::{Duplex, Sink, Source};
+use crate::link::{Event, Fault, Hello, Link, code};
+
+const READ_SIZE: usize = 128 << 10;
+const READS_PER_TURN: usize = 4;
+
+type Dialing = Pin<Box<dyn Future<Output = Result<(Duplex, Hello), Fault>>>>;
+/// Opens a carrier, says this hello on it, and returns it with the answer.
+pub type Redial = Box<dyn Fn(Hello) -> Dialing>;
+
+/// Its owner calls `poll_receive` and `poll_send` whenever it is woken, and takes the events. The source and
+/// the sink register no waker of their own.
+#[derive(Clone)]
+pub struct LinkEnd(Rc<RefCell<Inner>>);
+
+struct Inner {
+    link: Link,
+    carrier: Option<(Box<dyn Source>, Box<dyn Sink>)>,
+    redial: Option<Redial>,
+    dialing: Option<Dialing>,
+    buffer: Box<[u8]>,
+    /// The sink was closed. An exit may yet take the EOF's place.
+    eof_wanted: bool,
+    /// The sink has refused bytes since the carrier last took some.
+    blocked: bool,
+    /// The owner's, for a carrier that comes from elsewhere.
+    waker: Waker,
+}
+
+impl LinkEnd {
+    pub fn new(link: Link, carrier: Duplex, redial: Option<Redial>) -> Self {
+        Self(Rc::new(RefCell::new(Inner {
+            link,
+            carrier: Some(carrier.split()),
+            redial,
+            dialing: None,
+            buffer: vec![0; READ_SIZE].into(),
+            eof_wanted: false,
+            blocked: false,
+            waker: Waker::noop().clone(),
+        })))
+    }
+
+    pub fn link(&self) -> RefMut<'_, Link> {
+        RefMut::map(self.0.borrow_mut(), |inner| &mut inner.link)
+    }
+
+    pub fn streams(&self) -> Duplex {
+        Duplex::new(Box::new(Incoming(self.clone())), Box::new(Outgoing(self.clone())))
+    }
+
+    /// Goes on over a carrier that the peer opened, after `Link::resume` has accepted its hello.
+    pub fn attach(&self, carrier: Duplex) {
+        let inner = &mut *self.0.borrow_mut();
+        inner.carrier = Some(carrier.split());
+        inner.waker.wake_by_ref();
+    }
+
+    /// The exit will end the stream.
+    pub fn withhold_eof(&self) {
+        self.0.borrow_mut().eof_wanted = false;
+    }
+
+    /// Returns true if there may be more to read.
+    pub fn poll_receive(&self, cx: &mut Context<'_>, now: Instant) -> bool {
+        let inner = &mut *self.0.borrow_mut();
+        inner.waker.clone_from(cx.waker());
+        inner.poll_dialing(cx, now);
+        for _ in 0..READS_PER_TURN {
+            let Some((source, _)) = inner.carrier.as_mut().filter(|_| !inner.link.is_over()) else {
+                return false;
+            };
+            match source.poll_read(cx, &mut inner.buffer) {
+                Poll::Pending => return false,
+                Poll::Ready(Ok(0)) => inner.lose_carrier("the connection was closed", now),
+                Poll::Ready(Ok(count)) => inner.link.receive(&inner.buffer[..count], now),
+                Poll::Ready(Err(error)) => inner.lose_carrier(&error.to_string(), now),
+            }
+        }
+        true
+    }
+
+    pub fn next_event(&self, cx: &Context<'_>) -> Option<Event> {
+        let inner = &mut *self.0.borrow_mut();
+        loop {
+            match inner.link.next_event()? {
+                Event::Dial => {
+                    inner.dialing = inner.redial.as_ref().map(|redial| redial(inner.link.hello()));
+                    cx.waker().wake_by_ref();
+                }
+                event => return Some(event),
+            }
+        }
+    }
+
+    /// Returns true if the owner has more to do because of it.
+    pub fn poll_send(&self, cx: &mut Context<'_>, now: Instant) -> bool {
+        let inner = &mut *self.0.borrow_mut();
+        if std::mem::take(&mut inner.eof_wanted) {
+            inner.link.send_eof();
+        }
+        inner.carrier.take_if(|_| !inner.link.has_carrier());
+        let mut again = false;
+        while let Some((_, sink)) = &mut inner.carrier {
+            let [urgent, data] = inner.link.output(now);
+            let outcome = match (urgent, data) {
+                ([], []) => Poll::Pending,
+                ([], only) | (only, []) => sink.poll_write(cx, &[IoSlice::new(only)]),
+                _ => sink.poll_write(cx, &[urgent, data].map(IoSlice::new)),
+            };
+            match outcome {
+                Poll::Pending => {
+                    sink.poll_drain(cx);
+                    break;
+                }
+                Poll::Ready(Ok(count)) if count > 0 => {
+                    inner.link.written(count);
+                    again |= std::mem::take(&mut inner.blocked);
+                }
+                Poll::Ready(failed) => {
+                    inner.read_last_words(cx, now);
+                    inner.lose_carrier(
+                        &failed
+                            .map_or_else(|error| error.to_string(), |_| "the connection was closed".into()),
+                        now,
+                    );
+                    again = true;
+                }
+            }
+        }
+        again
+    }
+
+    /// Once the link is over: takes the carrier out when nothing more is to be written to it.
+    pub fn poll_finished(&self, now: Instant) -> Poll<Option<Duplex>> {
+        let inner = &mut *self.0.borrow_mut();
+        if !inner.link.is_over() || inner.link.output(now).iter().any(|bytes| !bytes.is_empty()) {
+            return Poll::Pending;
+        }
+        inner.dialing = None;
+        Poll::Ready(inner.carrier.take().map(|(source, sink)| Duplex::new(source, sink)))
+    }
+
+    /// Closes the carrier, whatever is still unsent.
+    pub fn hang_up(&self) {
+        let inner = &mut *self.0.borrow_mut();
+        (inner.carrier, inner.dialing) = (None, None);
+    }
+}
+
+impl Inner {
+    fn poll_dialing(&mut self, cx: &mut Context<'_>, now: Instant) {
+        let Some(Poll::Ready(outcome)) = self.dialing.as_mut().map(|dialing| dialing.as_mut().poll(cx))
+        else {
+            return;
+        };
+        self.dialing = None;
+        match outcome.and_then(|(carrier, hello)| self.link.resume(&hello, now).map(|()| carrier)) {
+            Ok(carrier) => self.carrier = Some(carrier.split()),
+            Err(fault)
+                if [code::UNKNOWN_SESSION, code::WRONG_TOKEN, code::BAD_COUNT, code::VERSION]
+                    .contains(&&*fault.code) =>
+            {
+                self.link.give_up(fault)
+            }
+            // Anything else may come from a hop that is being restarted, or a token that is being changed.
+            Err(fault) => self.link.dial_failed(&fault.message, now),
+        }
+    }
+
+    /// A peer that has closed may have said why, or sent its exit.
+    fn read_last_words(&mut self, cx: &mut Context<'_>, now: Instant) {
+        for _ in 0..64 {
+            let Some((source, _)) = &mut self.carrier else { return };
+            source.look_again();
+            let Poll::Ready(Ok(count @ 1..)) = source.poll_read(cx, &mut self.buffer) else { return };
+            self.link.receive(&self.buffer[..count], now);
+        }
+    }
+
+    fn lose_carrier(&mut self, why: &str, now: Instant) {
+        self.carrier = None;
+        self.link.carrier_ended(why, now);
+    }
+}
+
+struct Incoming(LinkEnd);
+
+impl Source for Incoming {
+    fn poll_read(&mut self, _: &mut Context<'_>, buffer: &mut [u8]) -> Poll<io::Result<usize>> {
+        self.0.link().read(buffer).map_or(Poll::Pending, |count| Poll::Ready(Ok(count)))
+    }
+}
+
+impl Drop for Incoming {
+    fn drop(&mut self) {
+        self.0.link().discard_input();
+    }
+}
+
+struct Outgoing(LinkEnd);
+
+impl Sink for Outgoing {
+    fn poll_write(&mut self, _: &mut Context<'_>, slices: &[IoSlice<'_>]) -> Poll<io::Result<usize>> {
+        let inner = &mut *self.0.0.borrow_mut();
+        let taken = slices.first().map_or(0, |slice| inner.link.write(slice));
+        inner.blocked = taken == 0;
+        if inner.blocked { Poll::Pending } else { Poll::Ready(Ok(taken)) }
+    }
+
+    /// The link's events tell of that, with the reason.
+    fn poll_abandoned(&mut self, _: &mut Context<'_>) -> Poll<()> {
+        Poll::Pending
+    }
+
+    fn close(&mut self) {
+        self.0.0.borrow_mut().eof_wanted = true;
+    }
+}

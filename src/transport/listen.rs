@@ -1,0 +1,140 @@
+//! The socket that `serve` listens on.
+
+use std::fs;
+use std::io;
+use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
+use std::os::unix::net::UnixDatagram;
+use std::path::{Path, PathBuf};
+use std::task::{Context, Poll, ready};
+
+use tokio::net::{TcpListener, TcpSocket, UnixListener, UnixSocket};
+
+use super::Address;
+use super::address::Endpoint;
+use super::socket::Socket;
+
+const BACKLOG: u32 = 1024;
+
+pub enum Listener {
+    Tcp(TcpListener),
+    /// The file goes first, while no other server can take it for stale.
+    Unix {
+        _file: SocketFile,
+        listener: UnixListener,
+    },
+}
+
+pub struct Accepted {
+    pub(super) socket: Socket,
+    /// For the log.
+    pub peer: String,
+}
+
+impl Listener {
+    /// Also returns the address with the port that was chosen. Without `may_be_public`, it must be a loopback one.
+    pub async fn bind(address: &Address, may_be_public: bool) -> Result<(Self, Address), String> {
+        let mut bound = address.clone();
+        let listener = match &mut bound {
+            Address::Unix(path) => bind_unix(path),
+            Address::Tcp(endpoint) | Address::WebSocket { endpoint, .. } => {
+                bind_tcp(endpoint, may_be_public).await
+            }
+        };
+        Ok((listener.map_err(|error| format!("cannot listen on {address}: {error}"))?, bound))
+    }
+
+    pub fn poll_accept(&self, cx: &mut Context<'_>) -> Poll<io::Result<Accepted>> {
+        Poll::Ready(match self {
+            Self::Tcp(listener) => {
+                let (stream, peer) = ready!(listener.poll_accept(cx))?;
+                Socket::tcp(stream).map(|socket| Accepted { socket, peer: peer.to_string() })
+            }
+            Self::Unix { listener, .. } => {
+                let (stream, _) = ready!(listener.poll_accept(cx))?;
+                let pid = stream.peer_cred().ok().and_then(|peer| peer.pid());
+                let peer = pid.map_or("a local process".into(), |pid| format!("process {pid}"));
+                Socket::new(stream).map(|socket| Accepted { socket, peer })
+            }
+        })
+    }
+}
+
+async fn bind_tcp(endpoint: &mut Endpoint, may_be_public: bool) -> io::Result<Listener> {
+    let mut addresses: Vec<_> =
+        tokio::net::lookup_host((endpoint.bare_host(), endpoint.port)).await?.collect();
+    if !may_be_public && addresses.iter().any(|address| !address.ip().to_canonical().is_loopback()) {
+        return Err(io::Error::other(
+            "whoever reaches that address could use the command. Give --token-file, or --no-auth if something else keeps strangers out",
+        ));
+    }
+    // Every client can reach `localhost` by IPv4, and some only so.
+    addresses.sort_by_key(|address| address.is_ipv6());
+    let address = *addresses.first().ok_or(io::ErrorKind::AddrNotAvailable)?;
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    let listener = socket.listen(BACKLOG)?;
+    endpoint.port = listener.local_addr()?.port();
+    Ok(Listener::Tcp(listener))
+}
+
+fn bind_unix(path: &Path) -> io::Result<Listener> {
+    let socket = UnixSocket::new_stream()?;
+    match socket.bind(path) {
+        Err(error) if error.kind() == io::ErrorKind::AddrInUse => {
+            // Two servers that both find it stale must not remove each other's new one.
+            let directory = path.parent().filter(|parent| *parent != Path::new("")).unwrap_or(Path::new("."));
+            let _lock = fs::File::open(directory).ok().inspect(take_turn);
+            remove_stale(path)?;
+            socket.bind(path)?;
+        }
+        Err(error) if error.kind() == io::ErrorKind::InvalidInput => {
+            return Err(io::Error::other("the path of a socket may be about 100 bytes at most"));
+        }
+        bound => bound?,
+    }
+    let file = SocketFile { identity: identity_of(path)?, path: path.into() };
+    // Nobody can connect before `listen`, so there is no moment at which others could.
+    fs::set_permissions(path, fs::Permissions::from_mode(0o600))?;
+    Ok(Listener::Unix { _file: file, listener: socket.listen(BACKLOG)? })
+}
+
+fn take_turn(directory: &fs::File) {
+    // Anyone can lock a shared directory for ever, so this waits only as long as another server would need.
+    for _ in 0..100 {
+        if !matches!(directory.try_lock(), Err(fs::TryLockError::WouldBlock)) {
+            break;
+        }
+        std::thread::sleep(std::time::Duration::from_millis(10));
+    }
+}
+
+fn remove_stale(path: &Path) -> io::Result<()> {
+    if !fs::symlink_metadata(path)?.file_type().is_socket() {
+        return Err(io::Error::other("something else than a socket is there"));
+    }
+    // A datagram cannot connect to a live server, and so does not make it start a child. It only gets another error.
+    match UnixDatagram::unbound()?.connect(path) {
+        Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => fs::remove_file(path),
+        Err(error) if error.raw_os_error() != Some(libc::EPROTOTYPE) => Err(error),
+        _ => Err(io::Error::other("another server is listening there")),
+    }
+}
+
+/// Removes the socket's file, unless another has taken its place.
+pub struct SocketFile {
+    path: PathBuf,
+    identity: (u64, u64),
+}
+
+impl Drop for SocketFile {
+    fn drop(&mut self) {
+        if identity_of(&self.path).is_ok_and(|identity| identity == self.identity) {
+            let _ = fs::remove_file(&self.path);
+        }
+    }
+}
+
+fn identity_of(path: &Path) -> io::Result<(u64, u64)> {
+    fs::symlink_metadata(path).map(|metadata| (metadata.dev(), metadata.ino()))
+}

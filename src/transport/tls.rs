@@ -1,0 +1,183 @@
+//! TLS, by rustls. Nothing here is set up unless a URL needs it.
+
+use std::fmt::Display;
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+
+use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::client::{WebPkiServerVerifier, verify_server_name};
+use rustls::crypto::CryptoProvider;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
+use rustls::server::{ParsedCertificate, WebPkiClientVerifier};
+use rustls::{
+    CertificateError, ClientConfig, DigitallySignedStruct, Error, RootCertStore, ServerConfig,
+    SignatureScheme,
+};
+
+use super::TlsFiles;
+use super::socket::Io;
+
+pub struct Acceptor(tokio_rustls::TlsAcceptor);
+
+impl Acceptor {
+    pub fn new(files: &TlsFiles) -> Result<Self, String> {
+        let (chain, key) = identity(files)?.ok_or("listening on wss:// needs --tls-cert and --tls-key")?;
+        let clients = match &files.authorities {
+            Some(path) => WebPkiClientVerifier::builder_with_provider(authorities(path)?.0, provider())
+                .build()
+                .map_err(about("--tls-ca", path))?,
+            None => WebPkiClientVerifier::no_client_auth(),
+        };
+        let config = ServerConfig::builder_with_provider(provider())
+            .with_safe_default_protocol_versions()
+            .and_then(|builder| builder.with_client_cert_verifier(clients).with_single_cert(chain, key));
+        Ok(Self(Arc::new(config.map_err(unusable_identity)?).into()))
+    }
+
+    pub async fn accept(&self, io: Box<dyn Io>) -> io::Result<Box<dyn Io>> {
+        Ok(Box::new(self.0.accept(io).await?))
+    }
+}
+
+pub struct Connector(tokio_rustls::TlsConnector);
+
+impl Connector {
+    pub fn new(files: &TlsFiles) -> Result<Self, String> {
+        let verifier: Arc<dyn ServerCertVerifier> = match &files.authorities {
+            Some(path) => {
+                let (roots, certificates) = authorities(path)?;
+                let chains = WebPkiServerVerifier::builder_with_provider(roots, provider()).build();
+                Arc::new(Trusted { chains: chains.map_err(about("--tls-ca", path))?, certificates })
+            }
+            None => Arc::new(rustls_platform_verifier::Verifier::new(provider()).map_err(|error| {
+                format!("cannot load this system's certificate authorities: {error}. Give --tls-ca")
+            })?),
+        };
+        let builder = ClientConfig::builder_with_provider(provider())
+            .with_safe_default_protocol_versions()
+            .map_err(|error| error.to_string())?
+            .dangerous()
+            .with_custom_certificate_verifier(verifier);
+        let config = match identity(files)? {
+            Some((chain, key)) => builder.with_client_auth_cert(chain, key).map_err(unusable_identity)?,
+            None => builder.with_no_client_auth(),
+        };
+        Ok(Self(Arc::new(config).into()))
+    }
+
+    pub async fn connect(&self, host: &str, io: Box<dyn Io>) -> io::Result<Box<dyn Io>> {
+        let name = ServerName::try_from(host.to_owned()).map_err(io::Error::other)?;
+        let stream = self.0.connect(name, io).await.map_err(|error| {
+            let hint = match error.get_ref().and_then(|inner| inner.downcast_ref()) {
+                Some(Error::InvalidCertificate(
+                    CertificateError::UnknownIssuer | CertificateError::Other(_),
+                )) => ". If its authority is a private one, give --tls-ca",
+                Some(Error::InvalidMessage(_)) => ". If the server has no TLS, use ws://",
+                _ => "",
+            };
+            io::Error::other(format!("TLS failed: {error}{hint}"))
+        })?;
+        Ok(Box::new(stream))
+    }
+}
+
+#[allow(deprecated, reason = "ring has no post-quantum key exchange, but builds everywhere with only a C compiler")]
+fn provider() -> Arc<CryptoProvider> {
+    Arc::new(rustls::crypto::ring::default_provider())
+}
+
+fn about<E: Display>(option: &str, path: &Path) -> impl Fn(E) -> String {
+    move |error| format!("cannot use {option} {}: {error}", path.display())
+}
+
+fn unusable_identity(error: Error) -> String {
+    format!("cannot use --tls-cert with --tls-key: {error}")
+}
+
+type Certificates = Vec<CertificateDer<'static>>;
+
+/// PEM, without what editors and YAML add to it.
+fn pem(option: &str, path: &Path) -> Result<String, String> {
+    let bytes = std::fs::read(path).map_err(about(option, path))?;
+    let text = String::from_utf8_lossy(&bytes).replace('\u{feff}', "");
+    Ok(text.lines().flat_map(|line| [line.trim(), "\n"]).collect())
+}
+
+fn certificates(option: &str, path: &Path) -> Result<Certificates, String> {
+    let found: Result<Certificates, _> =
+        CertificateDer::pem_slice_iter(pem(option, path)?.as_bytes()).collect();
+    found
+        .ok()
+        .filter(|found| !found.is_empty())
+        .ok_or("it is not a certificate in PEM")
+        .map_err(about(option, path))
+}
+
+fn identity(files: &TlsFiles) -> Result<Option<(Certificates, PrivateKeyDer<'static>)>, String> {
+    let Some((chain, key)) = &files.identity else { return Ok(None) };
+    let chain = certificates("--tls-cert", chain)?;
+    // The parser's own message may quote a line of the key.
+    let parsed = PrivateKeyDer::from_pem_slice(pem("--tls-key", key)?.as_bytes()).ok();
+    let key = parsed.ok_or("it is not an unencrypted private key in PEM").map_err(about("--tls-key", key))?;
+    Ok(Some((chain, key)))
+}
+
+fn authorities(path: &Path) -> Result<(Arc<RootCertStore>, Certificates), String> {
+    let (mut roots, certificates) = (RootCertStore::empty(), certificates("--tls-ca", path)?);
+    roots.add_parsable_certificates(certificates.clone());
+    Ok((Arc::new(roots), certificates))
+}
+
+/// Trusts what the authorities of `--tls-ca` signed, and those certificates themselves: `openssl req -x509`
+/// marks a self-signed one as an authority, and the usual check does not let an authority be a server.
+#[derive(Debug)]
+struct Trusted {
+    chains: Arc<WebPkiServerVerifier>,
+    certificates: Certificates,
+}
+
+impl ServerCertVerifier for Trusted {
+    fn verify_server_cert(
+        &self,
+        certificate: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
+        name: &ServerName<'_>,
+        ocsp: &[u8],
+        now: UnixTime,
+    ) -> Result<ServerCertVerified, Error> {
+        match self.chains.verify_server_cert(certificate, intermediates, name, ocsp, now) {
+            // Its dates are checked before its role, and a fault in them is another error.
+            Err(Error::InvalidCertificate(CertificateError::Other(_)))
+                if self.certificates.contains(certificate) =>
+            {
+                verify_server_name(&ParsedCertificate::try_from(certificate)?, name)
+                    .map(|()| ServerCertVerified::assertion())
+            }
+            verdict => verdict,
+        }
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signed: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        self.chains.verify_tls12_signature(message, certificate, signed)
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signed: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        self.chains.verify_tls13_signature(message, certificate, signed)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.chains.supported_verify_schemes()
+    }
+}

@@ -1,0 +1,181 @@
+//! The HTTP upgrade, from both sides.
+
+use std::io;
+
+use hyper::header::{
+    AUTHORIZATION, HOST, HeaderMap, HeaderName, HeaderValue, ORIGIN, SEC_WEBSOCKET_ACCEPT,
+    SEC_WEBSOCKET_PROTOCOL,
+};
+use hyper::{StatusCode, Uri};
+use tungstenite::handshake::client::{Response, generate_key};
+use tungstenite::handshake::derive_accept_key;
+use tungstenite::handshake::machine::TryParse;
+use tungstenite::handshake::server::{Request, create_response, write_response};
+
+use super::{Side, wrap};
+use crate::link::{Fault, code, shown};
+use crate::transport::address::Endpoint;
+use crate::transport::admission::{Cause, Refusal, unauthorized};
+use crate::transport::{Duplex, Token};
+
+const SUBPROTOCOL: &str = "mcp";
+const END_OF_HEAD: &[u8] = b"\r\n\r\n";
+
+/// Who may upgrade.
+pub struct Policy<'a> {
+    /// `/` stands for any.
+    pub path: &'a str,
+    pub origins: &'a [String],
+    pub token: Option<&'a Token>,
+}
+
+/// `has_room` is asked last, so that a stranger learns nothing from it.
+pub async fn answer_upgrade(
+    mut connection: Duplex,
+    policy: Policy<'_>,
+    has_room: impl FnOnce() -> Result<(), Fault>,
+) -> Result<Duplex, Refusal> {
+    let not_an_upgrade = || Refusal::handshake("it did not ask for a WebSocket");
+    // The first line is enough to tell, and a peer that speaks something else may never send an empty one.
+    let is_http =
+        connection.peek_until(b"\n").await.map_err(Refusal::broken)?.windows(6).any(|word| word == b" HTTP/");
+    let head =
+        if is_http { connection.peek_until(END_OF_HEAD).await.map_err(Refusal::broken)? } else { b"?" };
+    let verdict = match Request::try_parse(head) {
+        Ok(Some((length, request))) if is_http => {
+            connection.consume(length);
+            let response =
+                create_response(&request).map_err(|_| (StatusCode::UPGRADE_REQUIRED, not_an_upgrade()));
+            let has_room =
+                || has_room().map_err(|fault| (StatusCode::SERVICE_UNAVAILABLE, Refusal::from(fault)));
+            policy.check(&request).and(response).and_then(|response| has_room().map(|()| (request, response)))
+        }
+        _ => Err((StatusCode::BAD_REQUEST, not_an_upgrade())),
+    };
+    match verdict {
+        Ok((request, mut response)) => {
+            let offered = request
+                .headers()
+                .get_all(SEC_WEBSOCKET_PROTOCOL)
+                .iter()
+                .filter_map(|value| value.to_str().ok());
+            if offered.flat_map(|list| list.split(',')).any(|name| name.trim() == SUBPROTOCOL) {
+                response.headers_mut().insert(SEC_WEBSOCKET_PROTOCOL, HeaderValue::from_static(SUBPROTOCOL));
+            }
+            let mut head = Vec::new();
+            write_response(&mut head, &response).map_err(|_| not_an_upgrade())?;
+            connection.send(&head).await.map_err(Refusal::broken)?;
+            Ok(wrap(connection, Side::Server))
+        }
+        Err((status, refusal)) => {
+            let more = match status {
+                StatusCode::UNAUTHORIZED => "WWW-Authenticate: Bearer\r\n",
+                StatusCode::UPGRADE_REQUIRED => "Upgrade: websocket\r\nSec-WebSocket-Version: 13\r\n",
+                _ => "",
+            };
+            let body = format!("refused: {}\n", refusal.message);
+            let response = format!(
+                "HTTP/1.1 {status}\r\n{more}Content-Type: text/plain; charset=utf-8\r\nX-Content-Type-Options: nosniff\r\nContent-Length: {}\r\nConnection: close\r\n\r\n{body}",
+                body.len()
+            );
+            let _ = connection.send(response.as_bytes()).await;
+            Err(refusal.parting_from(connection))
+        }
+    }
+}
+
+impl Policy<'_> {
+    fn check(&self, request: &Request) -> Result<(), (StatusCode, Refusal)> {
+        let headers = request.headers();
+        if !headers
+            .get_all(ORIGIN)
+            .iter()
+            .all(|origin| self.allows(origin.to_str().unwrap_or_default(), headers))
+        {
+            let message = "its Origin is not one that --allow-origin names";
+            return Err((StatusCode::FORBIDDEN, Refusal::new(Cause::Origin, message)));
+        }
+        let credentials = text(headers, AUTHORIZATION).split_once(' ');
+        let bearer = credentials.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
+        if self
+            .token
+            .is_some_and(|token| !bearer.is_some_and(|(_, offered)| token.matches(offered.trim().as_bytes())))
+        {
+            return Err((StatusCode::UNAUTHORIZED, unauthorized().into()));
+        }
+        let path = self.path.split('?').next().unwrap_or_default().trim_end_matches('/');
+        if !path.is_empty() && request.uri().path().trim_end_matches('/') != path {
+            return Err((
+                StatusCode::NOT_FOUND,
+                Refusal::handshake("it asked for another path than that of --listen"),
+            ));
+        }
+        Ok(())
+    }
+
+    /// Some libraries send the server's own address as their origin. No page can be served from there, as
+    /// long as that is a loopback address and not a name that a stranger's DNS could point at one.
+    fn allows(&self, origin: &str, headers: &HeaderMap) -> bool {
+        let is_own = |origin: Uri| {
+            origin.authority().is_some_and(|authority| {
+                authority == text(headers, HOST)
+                    && ["localhost", "127.0.0.1", "[::1]"].contains(&authority.host())
+            })
+        };
+        self.origins.iter().any(|allowed| allowed.eq_ignore_ascii_case(origin))
+            || origin.parse().is_ok_and(is_own)
+    }
+}
+
+fn text(headers: &HeaderMap, name: HeaderName) -> &str {
+    headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default()
+}
+
+pub async fn ask_for_upgrade(
+    mut connection: Duplex,
+    endpoint: &Endpoint,
+    secure: bool,
+    target: &str,
+    token: Option<String>,
+) -> Result<Duplex, Fault> {
+    let failed = |why: String| Fault::new(code::NO_CARRIER, why);
+    let broken = |error: io::Error| failed(format!("no answer to the WebSocket upgrade: {error}"));
+    let key = generate_key();
+    let host = if endpoint.port == if secure { 443 } else { 80 } {
+        endpoint.host.clone()
+    } else {
+        endpoint.to_string()
+    };
+    let credentials = token.map_or(String::new(), |token| format!("Authorization: Bearer {token}\r\n"));
+    let request = format!(
+        "GET {target} HTTP/1.1\r\nHost: {host}\r\nConnection: Upgrade\r\nUpgrade: websocket\r\nSec-WebSocket-Version: 13\r\nSec-WebSocket-Key: {key}\r\nSec-WebSocket-Protocol: {SUBPROTOCOL}\r\nUser-Agent: pipeward/{}\r\n{credentials}\r\n",
+        env!("CARGO_PKG_VERSION")
+    );
+    connection.send(request.as_bytes()).await.map_err(broken)?;
+    let not_http = || failed("the server does not speak HTTP. If it takes plain lines, use tcp://".into());
+    if !connection.peek_until(b"\n").await.map_err(broken)?.starts_with(b"HTTP/") {
+        return Err(not_http());
+    }
+    let head = connection.peek_until(END_OF_HEAD).await.map_err(broken)?;
+    let (length, response) = Response::try_parse(head).ok().flatten().ok_or_else(not_http)?;
+    connection.consume(length);
+    let refused = |code, hint: &str| {
+        Fault::new(
+            code,
+            format!("the server answered {}{hint}", shown(response.status().to_string().as_bytes())),
+        )
+    };
+    match response.status() {
+        StatusCode::SWITCHING_PROTOCOLS
+            if text(response.headers(), SEC_WEBSOCKET_ACCEPT) == derive_accept_key(key.as_bytes()) =>
+        {
+            Ok(wrap(connection, Side::Client))
+        }
+        StatusCode::SWITCHING_PROTOCOLS => {
+            Err(failed("the server's answer to the WebSocket upgrade has the wrong key".into()))
+        }
+        StatusCode::UNAUTHORIZED => Err(refused(code::UNAUTHORIZED, ". Check --token-file")),
+        StatusCode::SERVICE_UNAVAILABLE | StatusCode::TOO_MANY_REQUESTS => Err(refused(code::OVERLOADED, "")),
+        _ => Err(refused(code::NO_CARRIER, " to the WebSocket upgrade")),
+    }
+}
