@@ -12,6 +12,7 @@ mod driver;
 mod observe;
 mod process;
 mod relay;
+mod spill;
 mod sys;
 mod transport;
 mod wire;

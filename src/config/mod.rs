@@ -3,6 +3,7 @@
 mod name;
 mod network;
 mod processes;
+mod spill;
 mod units;
 
 use std::ffi::OsString;
@@ -12,6 +13,7 @@ use std::time::Duration;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 
 pub use self::processes::{ChildOptions, StdioOptions};
+use self::spill::SpillOptions;
 use self::units::Limit;
 use crate::dialect;
 use crate::observe::log::{LogFormat, LogLevel};
@@ -57,9 +59,8 @@ pub struct Options {
     #[arg(long, value_name = "SIZE", default_value = "128MiB", value_parser = units::size, help_heading = "Limits")]
     pub max_to_child: u64,
 
-    /// What a larger message causes. `error` fails the request that it belongs to
-    #[arg(long, value_name = "ACTION", default_value = "error", help_heading = "Limits")]
-    pub on_oversize: OnOversize,
+    #[command(flatten)]
+    pub spill: SpillOptions,
 
     /// Bytes held in each direction before reading stops
     #[arg(long, value_name = "SIZE", default_value = "8MiB", value_parser = units::size, help_heading = "Limits")]
@@ -116,11 +117,6 @@ pub struct Options {
     pub log_format: LogFormat,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
-pub enum OnOversize {
-    Error,
-}
-
 fn dialect_choice() -> impl TypedValueParser<Value = DialectChoice> {
     let names = ["auto"].into_iter().chain(dialect::ALL.iter().map(|profile| profile.name)).chain(["raw"]);
     PossibleValuesParser::new(names).map(|name| {
@@ -152,6 +148,7 @@ impl Options {
             child_framing: self.child_framing,
             max_to_child: self.max_to_child,
             max_to_gateway: self.max_to_gateway,
+            spill: self.spill.store(),
             max_queue: usize::try_from(self.max_queue).unwrap_or(usize::MAX),
             timeouts: Timeouts {
                 stall: self.stall_timeout.0,

@@ -3,8 +3,12 @@
 
 use std::sync::LazyLock;
 
-use super::{Class, Dialect, Direction, Effect, Failure, Heading, Kind, Meaning, Profile, Turn, rpc};
-use crate::wire::{Envelope, Fields, METHOD, watch};
+use super::shorten::base64;
+use super::{
+    ACTED_ON, Class, Dialect, Direction, Effect, Failure, Heading, Kind, Meaning, Profile, Refusal, Spilled,
+    Turn, rpc,
+};
+use crate::wire::{Envelope, Fields, METHOD, Node, Value, watch};
 
 watch! {
     VERSION = ["params", "protocolVersion"];
@@ -65,6 +69,18 @@ impl Dialect for Acp {
         rpc::fill(template, &[turn.topic, &rpc::error_object(failure)])
     }
 
+    fn shorten(&self, message: &mut Node, spilled: &Spilled<'_>, room: usize) -> Result<(), Refusal> {
+        // Other results set up a session, and other notifications may carry another protocol's requests.
+        let is_for_reading = match spilled.heading.kind {
+            Kind::Response => spilled.answers_any(&["session/prompt"]),
+            Kind::Notification => message.says("method", "session/update"),
+            _ => true,
+        };
+        spilled.cut(message, room);
+        mend_terminal_output(message, spilled);
+        if is_for_reading && spilled.mark_in_meta(message) { Ok(()) } else { Err(ACTED_ON) }
+    }
+
     fn cancel(&self, id: &[u8], _: &[u8], _: &str) -> Option<Vec<u8>> {
         Some(rpc::fill(r#"{"jsonrpc":"2.0","method":"$/cancel_request","params":{"requestId":@}}"#, &[id]))
     }
@@ -93,5 +109,21 @@ fn read_update<'a>(envelope: &Envelope<'a>, meaning: &mut Meaning<'a>) {
             let id = envelope.get(TOOL_CALL).or(envelope.get(COMPACTION));
             effects.extend(id.zip(open).map(|(id, open)| Effect::Tool(id, open)));
         }
+    }
+}
+
+/// A terminal's output is base64, so it is cut between two groups and the note is encoded too.
+fn mend_terminal_output(message: &mut Node, spilled: &Spilled<'_>) {
+    let update = message.get_mut("params").and_then(|params| params.get_mut("update"));
+    let output = match update.filter(|update| update.get("terminalId").is_some()) {
+        Some(update) if update.get("output").is_some() => update.get_mut("output"),
+        chunk => chunk,
+    };
+    if let Some(Node::Text { kept, lost: lost @ 1.. }) = output.and_then(|output| output.get_mut("data")) {
+        let mut digits = Value(&[b"\"", &kept[..], b"\""].concat()).text().unwrap_or_default().into_owned();
+        digits.retain(|&digit| digit.is_ascii_alphanumeric() || matches!(digit, b'+' | b'/'));
+        digits.truncate(digits.len() / 4 * 4);
+        digits.extend(base64(&format!("\r\n{}\r\n", spilled.note())));
+        (*kept, *lost) = (digits, 0);
     }
 }

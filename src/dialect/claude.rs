@@ -4,9 +4,10 @@
 use std::sync::LazyLock;
 
 use super::{
-    Dialect, Direction, Effect, Failure, Heading, Kind, Meaning, Profile, Recent, SOLE_TOPIC, Turn, rpc,
+    ACTED_ON, Dialect, Direction, Effect, Failure, Heading, Kind, Meaning, Profile, Recent, Refusal,
+    SOLE_TOPIC, Spilled, Turn, rpc,
 };
-use crate::wire::{Envelope, Fields, Value, watch};
+use crate::wire::{Envelope, Fields, Node, Value, watch};
 
 watch! {
     TYPE = ["type"];
@@ -53,6 +54,9 @@ pub static PROFILE: Profile = Profile {
 
 /// A compaction has no id of its own.
 const COMPACTION: Value<'static> = Value(b"compaction");
+
+/// The types that only tell what happened. Others steer the SDK, or are stored to resume a session from.
+const FOR_READING: [&str; 5] = ["assistant", "user", "result", "system", "stream_event"];
 
 #[derive(Default)]
 struct Claude {
@@ -160,6 +164,15 @@ impl Dialect for Claude {
                 &rpc::json(failure),
             ],
         )
+    }
+
+    fn shorten(&self, message: &mut Node, spilled: &Spilled<'_>, room: usize) -> Result<(), Refusal> {
+        spilled.cut(message, room);
+        // A program takes structured output to match its schema.
+        let is_for_reading = FOR_READING.iter().any(|kind| message.says("type", kind))
+            && !message.get("structured_output").is_some_and(Node::is_cut);
+        spilled.mark_at_top(message);
+        if is_for_reading { Ok(()) } else { Err(ACTED_ON) }
     }
 
     fn cancel(&self, id: &[u8], _: &[u8], _: &str) -> Option<Vec<u8>> {

@@ -4,9 +4,10 @@
 use std::sync::LazyLock;
 
 use super::{
-    Dialect, Direction, Effect, Failure, Heading, Kind, Meaning, Profile, Recent, SOLE_TOPIC, Turn, rpc,
+    ACTED_ON, Dialect, Direction, Effect, Failure, Heading, Kind, Meaning, Profile, Recent, Refusal,
+    SOLE_TOPIC, Spilled, Turn, rpc,
 };
-use crate::wire::{ERROR, Envelope, Field, Fields, ID, JSONRPC, METHOD, RESULT, watch};
+use crate::wire::{ERROR, Envelope, Field, Fields, ID, JSONRPC, METHOD, Node, RESULT, watch};
 
 watch! {
     CLIENT_INFO = ["params", "clientInfo"];
@@ -127,6 +128,16 @@ impl Dialect for Codex {
 
     fn fail_request(&self, id: &[u8], failure: &Failure<'_>) -> Vec<u8> {
         rpc::fill(r#"{"id":@,"error":@}"#, &[id, &rpc::error_object(failure)])
+    }
+
+    fn shorten(&self, message: &mut Node, spilled: &Spilled<'_>, room: usize) -> Result<(), Refusal> {
+        // These results are history. Others are files, settings and the output of commands.
+        if spilled.heading.kind == Kind::Response && !spilled.answers_any(&["thread/", "turn/", "review/"]) {
+            return Err(ACTED_ON);
+        }
+        spilled.cut(message, room);
+        spilled.mark_at_top(message);
+        Ok(())
     }
 
     fn fail_turn(&self, turn: &Turn<'_>, failure: &Failure<'_>) -> Vec<u8> {

@@ -2,8 +2,8 @@
 
 use std::sync::LazyLock;
 
-use super::{Dialect, Kind, Profile, rpc};
-use crate::wire::{Fields, JSONRPC, METHOD};
+use super::{ACTED_ON, Dialect, Kind, Profile, Refusal, Spilled, rpc};
+use crate::wire::{Fields, JSONRPC, METHOD, Node};
 
 pub static PROFILE: Profile = Profile {
     name: "jsonrpc",
@@ -22,4 +22,18 @@ pub static PROFILE: Profile = Profile {
 
 struct JsonRpc;
 
-impl Dialect for JsonRpc {}
+/// How the methods of LSP begin whose results may hold edits. An editor would apply half of one.
+const MAY_EDIT: [&str; 4] = ["textDocument/", "workspace/", "codeAction/", "completionItem/"];
+
+impl Dialect for JsonRpc {
+    fn shorten(&self, message: &mut Node, spilled: &Spilled<'_>, room: usize) -> Result<(), Refusal> {
+        if spilled.heading.kind == Kind::Response && spilled.answers_any(&MAY_EDIT) {
+            return Err(ACTED_ON);
+        }
+        spilled.cut(message, room);
+        if !spilled.mark_in_meta(message) {
+            spilled.mark_at_top(message);
+        }
+        Ok(())
+    }
+}

@@ -1,10 +1,12 @@
 //! The Model Context Protocol: the legacy era, which opens with `initialize`, and the modern one,
 //! where each request names its version.
 
+mod results;
+
 use std::sync::LazyLock;
 
-use super::{Class, Dialect, Direction, Effect, Heading, Kind, Meaning, Profile, rpc};
-use crate::wire::{Envelope, Fields, JSONRPC, METHOD, watch};
+use super::{Class, Dialect, Direction, Effect, Heading, Kind, Meaning, Profile, Refusal, Spilled, rpc};
+use crate::wire::{Envelope, Fields, JSONRPC, METHOD, Node, watch};
 
 watch! {
     LEGACY_VERSION = ["params", "protocolVersion"];
@@ -82,6 +84,10 @@ impl Dialect for Mcp {
             _ => {}
         }
         meaning
+    }
+
+    fn shorten(&self, message: &mut Node, spilled: &Spilled<'_>, room: usize) -> Result<(), Refusal> {
+        results::shorten(message, spilled, room)
     }
 
     fn cancel(&self, id: &[u8], method: &[u8], why: &str) -> Option<Vec<u8>> {

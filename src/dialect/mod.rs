@@ -13,6 +13,7 @@ mod meaning;
 mod named;
 mod recent;
 mod rpc;
+mod shorten;
 
 use std::sync::LazyLock;
 
@@ -20,7 +21,9 @@ pub use self::failure::{Exit, Failure, Reason, Turn};
 pub use self::meaning::{Class, Direction, Effect, Heading, Kind, Meaning, SOLE_TOPIC};
 pub(crate) use self::named::named_enum;
 pub use self::recent::Recent;
-use crate::wire::{self, Envelope, Fields};
+use self::shorten::Refusal;
+pub use self::shorten::{ACTED_ON, Spilled};
+use crate::wire::{self, Envelope, Fields, Node};
 
 /// Every dialect that has messages, in the order in which `auto` tries them.
 pub static ALL: &[&Profile] =
@@ -94,5 +97,11 @@ pub trait Dialect {
     /// The message that tells the child to give up a request, if there is one.
     fn cancel(&self, _id: &[u8], _method: &[u8], _why: &str) -> Option<Vec<u8>> {
         None
+    }
+
+    /// Cuts the sketch of an answer or notification from the child to about `room` bytes, and marks it.
+    /// The official client has to accept what is left.
+    fn shorten(&self, _message: &mut Node, _: &Spilled<'_>, _room: usize) -> Result<(), Refusal> {
+        Err(ACTED_ON)
     }
 }

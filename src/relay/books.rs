@@ -8,6 +8,7 @@ use super::malformed::Malformed;
 use super::outbox::Ticket;
 use super::report::{Dropped, Label, Observer, Stamp};
 use super::settings::Settings;
+use super::spill::Spill;
 use super::stray::Stray;
 use super::tail::Tail;
 use super::work::PlainTurn;
@@ -41,6 +42,7 @@ pub(super) struct Books<O> {
     pub gateway_ended: bool,
     pub stray: Stray,
     pub malformed: Malformed,
+    pub spill: Spill,
     pub tail: Tail,
     pub stamps: u64,
     /// How many requests that the gateway was waiting for pipeward has failed.
@@ -54,6 +56,7 @@ impl<O: Observer> Books<O> {
     pub fn new(settings: Settings, observer: O, profile: Option<&'static Profile>, now: Instant) -> Self {
         Self {
             liveness: Liveness::new(settings.timeouts, now),
+            spill: Spill::new(settings.spill.is_some(), now),
             silenced: Default::default(),
             plain_turn: PlainTurn::Unopened,
             follow_up: None,

@@ -29,12 +29,13 @@ impl<O: Observer> Books<O> {
                 (Frame::Message(message), _) if self.is_message(direction, input, &message) => {
                     self.take_message(direction, input, &message, now)
                 }
-                (Frame::Oversize(oversize), _) => {
-                    self.take_oversize(direction, input.envelopes(), oversize, now)
-                }
+                (Frame::Oversize(oversize), _) => self.take_oversize(direction, input, oversize, now),
                 (other, Direction::ToGateway) => self.take_stray(input, other, now),
                 (other, Direction::ToChild) => self.take_gateway_text(input, other, now),
             }
+        }
+        if direction == Direction::ToGateway {
+            self.follow_spill(input);
         }
     }
 
@@ -118,7 +119,7 @@ impl<O: Observer> Books<O> {
 
     /// Books one message. Returns true if its stamp is queued, and its bytes must follow.
     #[inline]
-    fn admit(
+    pub(super) fn admit(
         &mut self,
         direction: Direction,
         envelope: &Envelope<'_>,

@@ -18,6 +18,7 @@ mod oversize;
 mod report;
 mod settings;
 mod sniff;
+mod spill;
 mod stray;
 mod tail;
 #[cfg(test)]
@@ -38,6 +39,7 @@ pub use self::report::{
     Diagnosis, Dropped, ExitCause, Obituary, Observer, Snapshot, Stall, StallCause, Stamp, State, WorkReport,
 };
 pub use self::settings::{DialectChoice, OnStall, Settings, Timeouts};
+pub use self::spill::{Draft, Store};
 use self::work::PlainTurn;
 pub use self::work::TURN;
 use crate::dialect;
@@ -227,7 +229,8 @@ impl<O: Observer> Relay<O> {
             self.inlets[direction].set_paused(paused, now);
         }
         let held = Direction::ALL.map(|direction| self.input_deadline(direction));
-        [self.deadline, liveness, self.books.malformed.deadline(), held[0], held[1]]
+        let sweep = self.books.review_spill(now);
+        [self.deadline, liveness, sweep, self.books.malformed.deadline(), held[0], held[1]]
             .into_iter()
             .flatten()
             .min()

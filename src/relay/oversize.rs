@@ -10,7 +10,7 @@ use super::lane::Inlet;
 use super::report::{Dropped, Observer, Stamp};
 use super::{Books, Direction};
 use crate::dialect::{Heading, Kind, Reason};
-use crate::wire::{ERROR, Envelopes, ID, Key, MAX_FIELD, METHOD, Oversize, RESULT};
+use crate::wire::{Deframer, ERROR, Envelopes, ID, Key, MAX_FIELD, METHOD, Oversize, RESULT};
 
 /// How long an oversize message may go on before it is failed without its final size. It may never end.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -25,12 +25,14 @@ impl<O: Observer> Books<O> {
                     first.has(ID) && (first.has(METHOD) || first.mentions(&[RESULT, ERROR]))
                 })
         };
-        if !inlet.deframer.is_discarding() || !identified() {
+        // A spill is worth waiting for, and the cap on its directory ends one that never would.
+        let is_spilling = direction == Direction::ToGateway && self.spill.is_writing();
+        if !inlet.deframer.is_discarding() || is_spilling || !identified() {
             inlet.report_oversize = None;
         } else if *inlet.report_oversize.get_or_insert(now + PATIENCE) <= now {
             inlet.report_oversize = None;
             if let Some(oversize) = inlet.deframer.report_growing() {
-                self.take_oversize(direction, inlet.deframer.envelopes(), oversize, now);
+                self.take_oversize(direction, &inlet.deframer, oversize, now);
             }
         }
     }
@@ -38,10 +40,17 @@ impl<O: Observer> Books<O> {
     pub(super) fn take_oversize(
         &mut self,
         direction: Direction,
-        envelopes: &Envelopes,
+        input: &Deframer,
         oversize: Oversize,
         now: Instant,
     ) {
+        let excuse = match self.settings.spill.is_some().then(|| self.spill(direction, input, oversize, now))
+        {
+            Some(Ok(())) => return,
+            Some(Err(why)) => format!(", and was not spilled because {why}"),
+            None => String::new(),
+        };
+        let envelopes = input.envelopes();
         let (limit, option) = self.settings.limit(direction);
         let what = match envelopes.first().map(|first| self.dialect.heading(&first).kind) {
             _ if envelopes.is_batch() => "batch",
@@ -51,9 +60,9 @@ impl<O: Observer> Books<O> {
         };
         let size = format!("{}{}", if oversize.growing { "at least " } else { "" }, exactly(oversize.size));
         let text = if oversize.limit < limit {
-            format!("{what} of {size} does not fit in the memory that pipeward may use")
+            format!("{what} of {size} does not fit in the memory that pipeward may use{excuse}")
         } else {
-            format!("{what} of {size} is over the limit of {} ({option})", exactly(limit))
+            format!("{what} of {size} is over the limit of {} ({option}){excuse}", exactly(limit))
         };
         self.warn_of_drop(direction, &text);
         if oversize.glued && what == "request" {
@@ -134,14 +143,18 @@ impl<O: Observer> Books<O> {
         }
     }
 
-    /// Warns of the first ten, and then ever more rarely.
     fn warn_of_drop(&mut self, direction: Direction, text: &str) {
-        self.oversize_count += 1;
-        if self.oversize_count <= 10 || self.oversize_count.is_power_of_two() {
+        if is_worth_a_warning(&mut self.oversize_count) {
             let from = if direction == Direction::ToChild { "gateway" } else { "child" };
             tracing::warn!("dropped a message from the {from}: {text}");
         }
     }
+}
+
+/// Counts one more. The first ten are worth a warning, and later ones ever more rarely.
+pub(super) fn is_worth_a_warning(count: &mut u64) -> bool {
+    *count += 1;
+    *count <= 10 || count.is_power_of_two()
 }
 
 fn exactly(bytes: u64) -> String {

@@ -1,7 +1,9 @@
 //! What a relay is told before it starts.
 
+use std::sync::Arc;
 use std::time::Duration;
 
+use super::spill::Store;
 use crate::dialect::{Direction, Profile};
 use crate::wire::Framing;
 
@@ -38,6 +40,8 @@ pub struct Settings {
     pub child_framing: Framing,
     pub max_to_child: u64,
     pub max_to_gateway: u64,
+    /// Where a message goes that is too large for the gateway. With none, it fails.
+    pub spill: Option<Arc<dyn Store>>,
     pub max_queue: usize,
     pub timeouts: Timeouts,
     pub on_stall: OnStall,

@@ -1,7 +1,7 @@
 //! Bytes on a stream: where messages begin and end, and what their envelopes say.
 //!
-//! Nothing here parses a message into a tree or writes one back, so what comes in can go out
-//! unchanged.
+//! What comes in can go out unchanged. Only `sketch` builds a tree, of a message that is too large to
+//! go on as it is.
 
 mod buffer;
 mod deframe;
@@ -12,6 +12,7 @@ mod headers;
 mod key;
 mod lead;
 mod scan;
+mod sketch;
 #[cfg(test)]
 pub mod testing;
 
@@ -24,6 +25,7 @@ pub use headers::header_for;
 pub use key::Key;
 pub use lead::printable;
 pub use scan::scan;
+pub use sketch::{Node, SKETCH_SIZE, Sketcher};
 
 /// How messages are delimited on a stream.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]

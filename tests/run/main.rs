@@ -11,6 +11,7 @@ mod ids_and_sizes;
 mod liveness;
 mod processes;
 mod real_client;
+mod spill;
 mod stdio;
 mod support;
 mod watching;

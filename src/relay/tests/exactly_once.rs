@@ -1,12 +1,14 @@
 //! Under any order of events, each request is answered once and `delivered: false` is true.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::Duration;
 
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
 use super::sim::{Sim, answer, call, settings};
+use super::spill::Memory;
 use crate::relay::Direction::{ToChild, ToGateway};
 use crate::relay::{DialectChoice, OnStall, Settings, Timeouts};
 use crate::sys::Status;
@@ -106,7 +108,7 @@ impl World {
         let text = match style {
             Style::Plain => plain,
             Style::Oversize => {
-                json!({"jsonrpc": "2.0", "id": ids[0], "result": "x".repeat(LIMIT)}).to_string()
+                json!({"jsonrpc": "2.0", "id": ids[0], "result": {"a": "x".repeat(LIMIT)}}).to_string()
             }
             Style::LoggedFirst => format!("sending {plain}\n{plain}"),
             Style::Broken => broken,
@@ -167,11 +169,12 @@ proptest! {
     #![proptest_config(seeded(500))]
 
     #[test]
-    fn each_request_is_answered_exactly_once(steps in proptest::collection::vec(step(), 0..80), max_queue in prop_oneof![Just(1usize), 500..20_000usize], auto: bool, stall in proptest::option::of(100..2000u64), request in proptest::option::of(100..2000u64), kill: bool) {
+    fn each_request_is_answered_exactly_once(steps in proptest::collection::vec(step(), 0..80), max_queue in prop_oneof![Just(1usize), 500..20_000usize], auto: bool, stall in proptest::option::of(100..2000u64), request in proptest::option::of(100..2000u64), kill: bool, spills: bool) {
         let dialect = if auto { DialectChoice::Auto } else { DialectChoice::Fixed(crate::dialect::ALL[0]) };
         let timeouts = Timeouts { stall: stall.map(Duration::from_millis), busy: None, request: request.map(Duration::from_millis) };
         let on_stall = if kill { OnStall::Kill } else { OnStall::Fail };
-        let mut sim = Sim::new(Settings { dialect, timeouts, on_stall, max_queue, max_to_child: LIMIT as u64, max_to_gateway: LIMIT as u64, ..settings() });
+        let spill = spills.then(|| Arc::new(Memory::new(usize::MAX)) as _);
+        let mut sim = Sim::new(Settings { dialect, spill, timeouts, on_stall, max_queue, max_to_child: LIMIT as u64, max_to_gateway: LIMIT as u64, ..settings() });
         (sim.pipe_capacity, sim.gateway_appetite) = (300, 0);
         let mut world = World { sim, sent: 0, cancelled: BTreeSet::new(), read: Vec::new(), answered: BTreeSet::new(), gateway_ended: false, stdout_closed: false, exited: false };
         for step in steps.into_iter().chain([Step::ChildExits, Step::GatewayReads(1 << 30), Step::Wait(2000)]) {

@@ -4,5 +4,6 @@ mod exactly_once;
 mod liveness;
 mod sim;
 mod soup;
+mod spill;
 mod timing;
 mod turns;

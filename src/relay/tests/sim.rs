@@ -97,6 +97,7 @@ pub fn settings() -> Settings {
         child_framing: Framing::Lines,
         max_to_child: 1 << 20,
         max_to_gateway: 1 << 20,
+        spill: None,
         max_queue: 1 << 20,
         timeouts: Timeouts {
             stall: Some(Duration::from_secs(300)),

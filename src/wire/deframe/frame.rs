@@ -16,7 +16,7 @@ pub enum Frame {
     Broken { glued: bool },
     /// The start of a JSON value that the end of the stream cut off.
     Fragment(Span),
-    /// A value over the size limit. Its bytes are gone, and the envelopes hold what it said.
+    /// A value over the size limit. Its bytes were not held, and the envelopes hold what it said.
     Oversize(Oversize),
 }
 

@@ -24,6 +24,8 @@ pub(super) struct Candidate {
     discarding: Option<u64>,
     /// It was reported as oversize before it ended.
     reported: bool,
+    /// It was found not to be JSON while it was being discarded.
+    broken: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -51,6 +53,22 @@ impl Deframer {
         let report = self.oversize(self.cursor, true).filter(|_| self.is_discarding())?;
         self.candidate.reported = true;
         Some(report)
+    }
+
+    /// Where the value begins that is being discarded, or that the last frame reported as oversize.
+    pub fn excess_position(&self) -> u64 {
+        self.candidate.value_start
+    }
+
+    /// Whether that value is JSON so far.
+    pub fn is_excess_sound(&self) -> bool {
+        !self.candidate.broken
+    }
+
+    /// That value's bytes from `offset` on, if it is sound. Each read gives up those that came before it,
+    /// except that the one in which the value passes the limit still has them all.
+    pub fn excess_from(&self, offset: u64) -> &[u8] {
+        self.buffer.get(self.candidate.value_start + offset..self.cursor)
     }
 
     #[inline]
@@ -172,6 +190,7 @@ impl Deframer {
     fn give_up(&mut self, fault: u64) -> Option<Frame> {
         let candidate = self.candidate;
         if candidate.discarding.is_some() {
+            self.candidate.broken = true;
             if fault != candidate.last_line {
                 self.hand_out(fault, State::Skip);
                 return None;

@@ -11,7 +11,8 @@ mod tests;
 mod token;
 
 use self::nesting::{Container, Nesting};
-use self::token::{Word, string_end};
+use self::token::Word;
+pub(super) use self::token::string_end;
 use super::envelope::{Envelopes, Value};
 use super::fields::{BATCH, Field, Fields, MESSAGE};
 
