@@ -154,19 +154,11 @@ impl Sketcher {
         }
         // Letting it grow to twice its room keeps the work linear.
         if open.size > 2 * room {
-            let before = count(&open.node);
-            open.node.fit(room);
+            let before = open.node.count();
+            open.node.fit_part(room);
             open.size = open.node.size();
-            open.full |= count(&open.node) < before;
+            open.full |= open.node.count() < before;
         }
-    }
-}
-
-fn count(node: &Node) -> usize {
-    match node {
-        Node::Array { items, .. } => items.len(),
-        Node::Object { members, .. } => members.len(),
-        _ => 0,
     }
 }
 

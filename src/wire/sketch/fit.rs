@@ -14,7 +14,7 @@ const RECORD_SIZE: usize = 4096;
 const MIN_SHARE: (usize, usize) = (16, 512);
 
 impl Node {
-    /// Cuts it to about `room` bytes. It stays larger where cutting more would cost it its shape.
+    /// Cuts a message to about `room` bytes. It stays larger where cutting more would cost it its shape.
     pub fn fit(&mut self, room: usize) {
         if self.size() <= room {
             return;
@@ -32,6 +32,7 @@ impl Node {
                 let count = how_many(items.iter().map(|item| (1, item)), room).max(1);
                 *cut |= count < items.len();
                 items.truncate(count);
+                items.shrink_to_fit();
                 let punctuation = 2 + items.len();
                 share(items.iter_mut().collect(), room.saturating_sub(punctuation));
             }
@@ -40,12 +41,40 @@ impl Node {
                     let count = how_many(members.iter().map(|(key, value)| (key.len() + 2, value)), room);
                     *cut |= count < members.len();
                     members.truncate(count);
+                    members.shrink_to_fit();
                 }
                 let keys = 2 + members.iter().map(|(key, _)| key.len() + 2).sum::<usize>();
                 share(members.iter_mut().map(|(_, value)| value).collect(), room.saturating_sub(keys));
-                let values = members.iter_mut().map(|(_, value)| value).collect();
-                empty_largest(values, (2 * room).max(RECORD_SIZE).saturating_sub(keys));
             }
+        }
+    }
+
+    /// The same for a part of a message, which may be a tree of small objects with nothing long to cut.
+    pub(super) fn fit_part(&mut self, room: usize) {
+        self.fit(room);
+        while self.size() > (2 * room).max(RECORD_SIZE)
+            && let Some(largest) = self.largest_container()
+        {
+            largest.empty_bulk();
+        }
+    }
+
+    fn largest_container(&mut self) -> Option<&mut Self> {
+        let children = self.children_mut().into_iter().map(|(_, child)| child);
+        children.filter(|child| child.count() > 0).max_by_key(|child| child.size())
+    }
+
+    /// Empties the container that makes this one large, and so spares those that merely hold it. An emptied
+    /// value still has its key and its type.
+    fn empty_bulk(&mut self) {
+        let most = (self.size() / 2).max(RECORD_SIZE / 4);
+        if let Some(bulk) = self.largest_container().filter(|child| child.size() > most) {
+            return bulk.empty_bulk();
+        }
+        match self {
+            Self::Array { items, cut } => (*items, *cut) = (Vec::new(), true),
+            Self::Object { members, cut } => (*members, *cut) = (Vec::new(), true),
+            _ => {}
         }
     }
 }
@@ -66,27 +95,8 @@ fn how_many<'a>(children: impl Iterator<Item = (usize, &'a Node)>, room: usize) 
 fn share(mut nodes: Vec<&mut Node>, mut room: usize) {
     nodes.sort_by_cached_key(|node| node.size());
     for (left, node) in (1..=nodes.len()).rev().zip(nodes) {
-        node.fit(room / left);
+        node.fit_part(room / left);
         room = room.saturating_sub(node.size());
-    }
-}
-
-/// The last resort for a tree of small objects. An emptied value still has its key and its type.
-fn empty_largest(mut nodes: Vec<&mut Node>, room: usize) {
-    let mut size: usize = nodes.iter().map(|node| node.size()).sum();
-    nodes.sort_by_cached_key(|node| node.size());
-    while size > room
-        && let Some(node) = nodes.pop()
-    {
-        let emptied = match node {
-            Node::Array { items, .. } if !items.is_empty() => Node::Array { items: Vec::new(), cut: true },
-            Node::Object { members, .. } if !members.is_empty() => {
-                Node::Object { members: Vec::new(), cut: true }
-            }
-            _ => continue,
-        };
-        size -= node.size() - emptied.size();
-        *node = emptied;
     }
 }
 

@@ -85,6 +85,15 @@ impl Node {
         }
     }
 
+    /// How many items or members it has.
+    fn count(&self) -> usize {
+        match self {
+            Self::Array { items, .. } => items.len(),
+            Self::Object { members, .. } => members.len(),
+            _ => 0,
+        }
+    }
+
     pub fn is_object(&self) -> bool {
         matches!(self, Self::Object { .. })
     }

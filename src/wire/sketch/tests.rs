@@ -105,6 +105,17 @@ fn what_is_small_survives_whatever_comes_before_it() {
 }
 
 #[test]
+fn the_objects_around_a_bulky_one_keep_their_members() {
+    for length in 50..130 {
+        let bulk: Json = (0..40).map(|key| (key.to_string(), "x".repeat(length))).collect();
+        let value = json!({"params": {"id": "p".repeat(99), "item": {"id": "i".repeat(99), "input": bulk}}});
+        let mut node = sketch(value.to_string().as_bytes(), &[4096]);
+        node.fit(0);
+        assert_eq!(parsed(&node)["params"]["item"]["id"], value["params"]["item"]["id"]);
+    }
+}
+
+#[test]
 fn a_long_array_keeps_its_first_items_whole() {
     let rows: Vec<Json> = (0..2000).map(|row| json!({"row": row, "text": "x".repeat(300)})).collect();
     let short = fitted(&json!(rows), 10_000);
