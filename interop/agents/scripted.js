@@ -1,4 +1,4 @@
-// An executor that begins a turn, and ends it as the prompt says: finish, exit, kill or stall.
+// An executor that begins a turn, and ends it as the prompt says: finish, large, exit, kill or stall.
 //
 //   node scripted.js claude|exec|app-server|acp [IGNORED...]
 import { readFileSync, writeSync } from "node:fs";
@@ -10,11 +10,27 @@ const { answer } = JSON.parse(readFileSync(new URL("scripted.json", import.meta.
 const send = (message) => writeSync(1, `${JSON.stringify(message)}\n`);
 
 /**
+ * Sends a message with each answer in it grown to 1.8 MB. A pipe may not take that in one write.
+ * @param {object} message
+ */
+function sendLarge(message) {
+  const grown = JSON.stringify(message).replaceAll(answer, answer.repeat(200_000));
+  process.stdout.write(`${grown.replaceAll(btoa(answer), btoa(answer).repeat(200_000))}\n`);
+}
+
+/**
+ * What only a large turn says.
+ * @type {(prompt: string, ...messages: object[]) => object[]}
+ */
+const ifLarge = (prompt, ...messages) => (prompt === "large" ? messages : []);
+
+/**
  * @param {string} prompt
  * @param {object[]} rest What a healthy turn goes on to say.
  */
 function end(prompt, ...rest) {
   if (prompt === "finish") rest.forEach(send);
+  else if (prompt === "large") rest.forEach(sendLarge);
   else if (prompt === "exit") process.exit(0);
   else if (prompt === "kill") process.kill(process.pid, "SIGKILL");
   else if (prompt === "stall") setInterval(() => {}, 60_000);
@@ -38,8 +54,17 @@ function claude({ type, request_id, message }) {
   send({ ...change("running"), ...about });
   send({ type: "system", subtype: "init", ...about });
   const counts = { duration_ms: 1, duration_api_ms: 1, num_turns: 1 };
+  const prompt = message.content[0].text ?? message.content;
+  const use = { type: "tool_use", id: "tool", name: "Write", input: { content: answer } };
+  const image = { type: "image", source: { type: "base64", media_type: "image/png", data: btoa(answer) } };
+  const outcome = { type: "tool_result", tool_use_id: "tool", content: [image] };
   end(
-    message.content[0].text ?? message.content,
+    prompt,
+    ...ifLarge(
+      prompt,
+      { type: "assistant", message: { role: "assistant", content: [use], model: "model" }, ...about },
+      { type: "user", message: { role: "user", content: [outcome] }, ...about },
+    ),
     { type: "result", subtype: "success", is_error: false, result: answer, ...counts, ...about },
     { ...change("idle"), ...about },
   );
@@ -49,8 +74,10 @@ function claude({ type, request_id, message }) {
 function exec(prompt) {
   send({ type: "thread.started", thread_id: "thread" });
   send({ type: "turn.started" });
+  const command = { id: "command", type: "command_execution", command: "cat", aggregated_output: answer };
   end(
     prompt,
+    ...ifLarge(prompt, { type: "item.completed", item: { ...command, status: "completed" } }),
     { type: "item.completed", item: { id: "item", type: "agent_message", text: answer } },
     { type: "turn.completed", usage: { input_tokens: 1, cached_input_tokens: 0, output_tokens: 1 } },
   );
@@ -93,7 +120,7 @@ function appServer({ id, method, params }) {
   end(
     params.input[0].text,
     { method: "item/completed", params: { threadId, turnId: turn.id, item, completedAtMs: 0 } },
-    { method: "turn/completed", params: { threadId, turn: { ...turn, status: "completed" } } },
+    { method: "turn/completed", params: { threadId, turn: { ...turn, items: [item], status: "completed" } } },
   );
 }
 
@@ -122,10 +149,18 @@ function acp({ jsonrpc, id, method, params }) {
     messageId: "answer",
     content: { type: "text", text: answer },
   });
-  if (acpVersion === 1) return end(prompt, chunk, reply({ stopReason: "end_turn" }));
+  const data = btoa(answer);
+  const content = [{ type: "content", content: { type: "image", data, mimeType: "image/png" } }];
+  const tool = ifLarge(prompt, update("tool_call_update", { toolCallId: "tool", content }));
+  if (acpVersion === 1) return end(prompt, ...tool, chunk, reply({ stopReason: "end_turn" }));
   send(reply({ messageId: "prompt" }));
   send(update("state_update", { state: "running" }));
-  end(prompt, chunk, update("state_update", { state: "idle", stopReason: "end_turn" }));
+  const terminal = ifLarge(
+    prompt,
+    update("terminal_update", { terminalId: "terminal", output: { data } }),
+    update("terminal_output_chunk", { terminalId: "terminal", data }),
+  );
+  end(prompt, ...tool, ...terminal, chunk, update("state_update", { state: "idle", stopReason: "end_turn" }));
 }
 
 const dialect = process.argv[2];
