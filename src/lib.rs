@@ -13,6 +13,7 @@ mod link;
 mod observe;
 mod process;
 mod relay;
+mod spill;
 mod sys;
 mod transport;
 mod wire;
