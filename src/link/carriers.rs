@@ -131,8 +131,13 @@ impl Link {
         }
     }
 
-    pub fn dial_failed(&mut self, why: &str, now: Instant) {
-        self.outage.last_failure = why.into();
+    pub fn dial_failed(&mut self, fault: Fault, now: Instant) {
+        // Anything else may come from a hop that is being restarted, or a token that is being changed.
+        if [code::UNKNOWN_SESSION, code::WRONG_TOKEN, code::BAD_COUNT, code::VERSION].contains(&&*fault.code)
+        {
+            return self.give_up(fault);
+        }
+        self.outage.last_failure = fault.message;
         self.back_off();
         self.outage.dial_at = Some(now + self.outage.pause);
     }

@@ -249,7 +249,7 @@ impl Link {
     }
 
     /// Gives the session up, and tells the peer why if it can.
-    pub fn give_up(&mut self, fault: Fault) {
+    fn give_up(&mut self, fault: Fault) {
         if !std::mem::replace(&mut self.over, true) {
             self.last_words = record::error_line(&fault, self.sender.max_frame);
             self.events.push_back(Event::Lost(fault));

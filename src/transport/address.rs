@@ -42,6 +42,12 @@ impl Address {
         matches!(self, Self::WebSocket { secure: true, .. })
     }
 
+    /// The path of a WebSocket, unless it is only `/`.
+    pub fn path(&self) -> &str {
+        let Self::WebSocket { target, .. } = self else { return "" };
+        target.split('?').next().unwrap_or_default().trim_end_matches('/')
+    }
+
     /// What to call the other end, if the user has not said.
     pub fn short_name(&self) -> String {
         match self {

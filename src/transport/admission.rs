@@ -105,17 +105,18 @@ impl Door {
     ) -> Result<Guest, Refusal> {
         let deadline = Instant::now() + self.patience;
         let mut socket = accepted.socket;
-        let Address::WebSocket { target, .. } = &self.address else {
+        if !self.address.is_websocket() {
             let connection = socket.into_duplex();
             let connection =
                 if self.token.is_some() { connection } else { connection.wrap_source(screen::of_client) };
             return Ok(Guest { connection, deadline });
-        };
+        }
         let upgrade = async {
             if let Some(tls) = &self.tls {
                 socket.io = tls.accept(socket.io).await.map_err(Refusal::broken)?;
             }
-            let policy = Policy { path: target, origins: &self.origins, token: self.token.as_ref() };
+            let policy =
+                Policy { path: self.address.path(), origins: &self.origins, token: self.token.as_ref() };
             websocket::answer_upgrade(socket.into_duplex(), policy, has_room).await
         };
         let late = || Refusal::handshake("it did not finish its handshake in time (--handshake-timeout)");

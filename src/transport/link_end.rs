@@ -8,7 +8,7 @@ use std::task::{Context, Poll, Waker};
 use std::time::Instant;
 
 use super::{Duplex, Sink, Source};
-use crate::link::{Event, Fault, Hello, Link, code};
+use crate::link::{Event, Fault, Hello, Link};
 
 const READ_SIZE: usize = 128 << 10;
 const READS_PER_TURN: usize = 4;
@@ -166,14 +166,7 @@ impl Inner {
         self.dialing = None;
         match outcome.and_then(|(carrier, hello)| self.link.resume(&hello, now).map(|()| carrier)) {
             Ok(carrier) => self.carrier = Some(carrier.split()),
-            Err(fault)
-                if [code::UNKNOWN_SESSION, code::WRONG_TOKEN, code::BAD_COUNT, code::VERSION]
-                    .contains(&&*fault.code) =>
-            {
-                self.link.give_up(fault)
-            }
-            // Anything else may come from a hop that is being restarted, or a token that is being changed.
-            Err(fault) => self.link.dial_failed(&fault.message, now),
+            Err(fault) => self.link.dial_failed(fault, now),
         }
     }
 

@@ -83,7 +83,10 @@ impl Connector {
     }
 }
 
-#[allow(deprecated, reason = "ring has no post-quantum key exchange, but builds everywhere with only a C compiler")]
+#[allow(
+    deprecated,
+    reason = "ring has no post-quantum key exchange, but builds everywhere with only a C compiler"
+)]
 fn provider() -> Arc<CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())
 }

@@ -3,10 +3,7 @@
 use crate::support::*;
 
 fn invoke(arguments: &str) -> Finished {
-    setup(env!("CARGO_BIN_EXE_pipeward"))
-        .args(&arguments.split_whitespace().collect::<Vec<_>>())
-        .start()
-        .finish()
+    invocation(arguments).start().finish()
 }
 
 #[test]
@@ -21,6 +18,20 @@ fn bad_usage_exits_125_and_says_what_to_change() {
         ("run --metrics nowhere -- true", "HOST:PORT"),
         ("run --oom-score-adj -2000 -- true", "-1000"),
         ("run --dialect raw --framing content-length -- true", "no messages to reframe"),
+        ("run --max-frame 9000 -- true", "--link"),
+        ("run --link --max-frame 100 -- true", "512"),
+        ("run --link --framing content-length -- true", "delimit messages themselves"),
+        ("serve -- true", "--listen"),
+        ("serve --listen localhost:80 -- true", "tcp://HOST:PORT"),
+        ("serve --listen tcp://0.0.0.0:0 -- true", "--token-file"),
+        ("serve --listen tcp://:0 --token-file absent -- true", "--token-file absent: No such file"),
+        ("serve --listen tcp://:0 --token-file /dev/null -- true", "it is empty"),
+        ("serve --listen wss://:0 -- true", "needs --tls-cert"),
+        ("serve --listen ws://:0 --tls-cert a --tls-key b -- true", "would not be encrypted"),
+        ("serve --listen ws://:0 --allow-origin * -- true", "https://app.example.com"),
+        ("connect", "<URL>"),
+        ("connect -- ssh box", "--link"),
+        ("connect ws://user:word@127.0.0.1", "--token-file"),
     ];
     for (arguments, hint) in cases {
         let finished = invoke(arguments);
@@ -46,7 +57,7 @@ fn the_reference_lists_every_option_and_no_other() {
         names.dedup();
         names
     };
-    let help = invoke("run --help").stdout;
-    assert!(help.contains("Examples:"));
-    assert_eq!(options(include_str!("../../docs/reference.md"), "| `--"), options(&help, "--"));
+    let help = ["run", "serve", "connect"].map(|command| invoke(&format!("{command} --help")).stdout);
+    assert!(help.iter().all(|help| help.contains("Examples:")));
+    assert_eq!(options(include_str!("../../docs/reference.md"), "| `--"), options(&help.concat(), "--"));
 }

@@ -1,5 +1,6 @@
-//! `pipeward run` on real processes, pipes and sockets. Most children are short shell scripts.
+//! The binary on real processes, pipes and sockets. Most children are short shell scripts.
 
+mod access;
 mod agents;
 mod backpressure;
 mod child_ends;
@@ -8,9 +9,12 @@ mod dirty_stdout;
 mod events;
 mod framing;
 mod ids_and_sizes;
+mod link;
+mod link_cuts;
 mod liveness;
 mod processes;
 mod real_client;
+mod sockets;
 mod spill;
 mod stdio;
 mod support;

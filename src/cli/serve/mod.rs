@@ -93,7 +93,7 @@ impl Serve {
             let server = server.clone();
             tokio::task::spawn_local(observe::serve(address, move |path| server.page(path)));
         }
-        tracing::info!("listening on {address}");
+        tracing::info!("listening on {address}{}", address.path());
         let _ = unless_signalled(&mut signals, accept_all(listener, &server)).await;
 
         self.drain(&server, &mut signals).await;

@@ -1,1 +1,4 @@
-
+mod faults;
+mod schedules;
+mod sim;
+mod timing;

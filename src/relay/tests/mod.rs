@@ -2,6 +2,7 @@
 
 mod exactly_once;
 mod liveness;
+mod sessions;
 mod sim;
 mod soup;
 mod spill;

@@ -23,7 +23,7 @@ const END_OF_HEAD: &[u8] = b"\r\n\r\n";
 
 /// Who may upgrade.
 pub struct Policy<'a> {
-    /// `/` stands for any.
+    /// Empty for any.
     pub path: &'a str,
     pub origins: &'a [String],
     pub token: Option<&'a Token>,
@@ -103,8 +103,7 @@ impl Policy<'_> {
         {
             return Err((StatusCode::UNAUTHORIZED, unauthorized().into()));
         }
-        let path = self.path.split('?').next().unwrap_or_default().trim_end_matches('/');
-        if !path.is_empty() && request.uri().path().trim_end_matches('/') != path {
+        if !self.path.is_empty() && request.uri().path().trim_end_matches('/') != self.path {
             return Err((
                 StatusCode::NOT_FOUND,
                 Refusal::handshake("it asked for another path than that of --listen"),

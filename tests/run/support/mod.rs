@@ -1,5 +1,6 @@
 //! Plays the gateway.
 
+mod network;
 mod spawn;
 mod stream;
 
@@ -13,7 +14,8 @@ use rustix::process::{Pid, Signal};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-pub use self::spawn::{Setup, on_each_wiring, pipeward, setup};
+pub use self::network::*;
+pub use self::spawn::{Setup, invocation, on_each_wiring, pipeward, setup};
 pub use self::stream::Stream;
 
 /// How long a condition may take before the test fails. No passing test waits for it.
@@ -99,7 +101,7 @@ impl Run {
     /// The address that `--metrics 0 --log-level info` chose.
     pub fn address(&self) -> String {
         wait_for("the metrics address", || {
-            Some(self.file("stderr").split_once("http://")?.1.split_once("/metrics")?.0.to_owned())
+            Some(self.file("stderr").split_once("metrics on http://")?.1.split_once("/metrics")?.0.to_owned())
         })
     }
 

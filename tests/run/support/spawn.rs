@@ -42,14 +42,12 @@ pub struct Setup {
 
 /// `pipeward run OPTIONS -- sh -c SCRIPT`.
 pub fn pipeward(options: &str, script: &str) -> Setup {
-    let mut setup = setup(env!("CARGO_BIN_EXE_pipeward"));
-    setup.command.arg("run").args(options.split_whitespace()).args([
-        "--",
-        "sh",
-        "-c",
-        &format!("{PRELUDE}{script}"),
-    ]);
-    setup
+    invocation(&format!("run {options}")).script(script)
+}
+
+/// `pipeward ARGUMENTS`.
+pub fn invocation(arguments: &str) -> Setup {
+    setup(env!("CARGO_BIN_EXE_pipeward")).args(&arguments.split_whitespace().collect::<Vec<_>>())
 }
 
 /// Any program, with `$PIPEWARD` naming the binary and `$PRELUDE` holding the shell functions.
@@ -65,6 +63,10 @@ impl Setup {
     pub fn args(mut self, arguments: &[&str]) -> Self {
         self.command.args(arguments);
         self
+    }
+
+    pub fn script(self, script: &str) -> Self {
+        self.args(&["--", "sh", "-c", &format!("{PRELUDE}{script}")])
     }
 
     pub fn env(mut self, name: &str, value: &str) -> Self {

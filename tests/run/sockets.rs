@@ -1,0 +1,179 @@
+//! `serve` and `connect` without the link.
+
+use std::io::Write;
+use std::net::Shutdown;
+
+use rustix::process::Signal;
+use serde_json::json;
+use tungstenite::Message;
+
+use crate::support::*;
+
+#[test]
+fn each_connection_has_its_own_child_and_bytes_pass_unchanged() {
+    for url in SOCKETS {
+        let mut server = server(url, "--dialect jsonrpc", "report $$; exec cat").start();
+        let mut clients = [server.client(""), server.client("")];
+        assert_ne!(server.pids(), server.pids());
+        let odd =
+            format!(r#"{{ "method":"n", "jsonrpc":"2.0","params":[1e400,"{}"] }}"#, "é🦀\\n".repeat(400_000));
+        for (client, line) in clients.iter_mut().zip([&odd, r#"{"jsonrpc":"2.0","method":"m"}"#]) {
+            client.send(line);
+            assert!(client.out().line() == line);
+        }
+        assert_eq!(server.metric("children", "idle"), 2.0);
+        assert_eq!(server.metric("messages_total", r#"to_child",kind="notification"#), 2.0);
+        for mut client in clients {
+            assert_eq!(client.finish().end(), "exit 0");
+        }
+        wait_until("the sessions end", || server.sessions() == 0);
+        assert_eq!(server.event("exit")["session"].as_u64().map(|session| session <= 2), Some(true));
+    }
+}
+
+#[test]
+fn a_request_before_eof_is_answered() {
+    for url in SOCKETS {
+        let mut server = server(url, "", "read -r _; report read; pause; answer 1").start();
+        let mut client = server.client("");
+        client.send(call(1));
+        client.eof();
+        server.side.line();
+        server.resume();
+        assert_eq!(client.receive(), answer(1));
+        assert_eq!(client.wait().end(), "exit 0");
+    }
+}
+
+#[test]
+fn a_death_is_explained_with_stderr_only_if_that_is_shared() {
+    for (url, options) in SOCKETS.into_iter().zip(["", "--share-stderr", ""]) {
+        let server = server(url, options, "echo sorry >&2; read -r _; exit 3").start();
+        let mut client = server.client("");
+        client.send(call(1));
+        let data = client.failure(1, "child_exited")["data"].take();
+        assert_eq!((&data["exit"], data["stderr"] == "sorry"), (&json!({"code": 3}), !options.is_empty()));
+        assert_eq!(client.wait().stdout, "");
+    }
+}
+
+#[test]
+fn a_client_that_hangs_up_leaves_nothing_behind() {
+    let script = "trap '' TERM; setsid sleep 300 & read -r _; report $$ $!; exec sleep 300";
+    for (url, first) in [
+        (SOCKETS[0], "raw text"),
+        (SOCKETS[1], r#"{"jsonrpc":"2.0","method":"notifications/initialized"}"#),
+        (SOCKETS[2], "{}"),
+    ] {
+        let mut server = server(url, "--grace 50ms", script).start();
+        let mut client = server.client("");
+        client.send(first);
+        let pids = server.pids();
+        drop(client);
+        wait_until("all are gone", || !pids.iter().any(|&pid| is_alive(pid)) && server.sessions() == 0);
+    }
+}
+
+#[test]
+fn a_server_that_is_killed_or_absent_is_unreachable() {
+    for url in SOCKETS {
+        let mut server = server(url, "", "read -r _; report $$; exec sleep 300").start();
+        let mut client = server.client("");
+        client.send(call(1));
+        let child = server.pids()[0];
+        signal(server.pid(), Signal::KILL);
+        assert_eq!(client.failure(1, "unreachable")["data"]["delivered"], true);
+        assert_eq!(client.wait().end(), "exit 125");
+        wait_until("the child is gone", || !is_alive(child));
+    }
+    let mut client = invocation("connect unix:absent").start();
+    client.send(call(1));
+    let error = client.failure(1, "unreachable");
+    assert!(error["message"].as_str().unwrap().contains("cannot connect to unix:absent: No such file"));
+    assert_eq!((&error["data"]["delivered"], client.wait().end().as_str()), (&json!(false), "exit 125"));
+}
+
+#[test]
+fn sigterm_lets_open_work_finish_and_a_second_one_does_not() {
+    for (options, second) in [("", false), ("--link", false), ("", true), ("--link", true)] {
+        let script = "read -r _; report $$; pause; answer 1; exec cat";
+        let mut server = server(SOCKETS[0], &format!("--grace 50ms {options}"), script).start();
+        let mut client = server.client(options);
+        client.send(call(1));
+        let child = server.pids()[0];
+        signal(server.pid(), Signal::TERM);
+        wait_until("it drains", || server.get("/readyz") == (503, "draining\n".into()));
+        assert!(!server.dir.path().join("sock").exists());
+        client.send(call(2));
+        assert_eq!(client.failure(2, "unreachable")["data"]["delivered"], false);
+        if second {
+            signal(server.pid(), Signal::INT);
+            assert!(client.failure(1, "child_exited")["message"].as_str().unwrap().contains("shutting down"));
+        } else {
+            server.resume();
+            assert_eq!(client.receive(), answer(1));
+        }
+        assert_eq!((client.wait().stdout.as_str(), server.wait().end().as_str()), ("", "exit 0"));
+        assert!(!is_alive(child));
+    }
+}
+
+#[test]
+fn a_client_that_does_not_read_holds_up_no_other() {
+    let script = r#"read -r line; case $line in *flood*) exec yes '{"jsonrpc":"2.0","method":"n"}';; esac; answer 1; serve"#;
+    for url in SOCKETS {
+        let server = server(url, "--dialect mcp --max-queue 1MiB", script).start();
+        let mut flooded = server.client("--max-queue 1MiB");
+        flooded.send(json!({"jsonrpc": "2.0", "method": "flood"}));
+        wait_until("backpressure", || server.metric("backpressure_seconds_total", "to_gateway") > 0.0);
+        let mut other = server.client("");
+        other.send(call(1));
+        assert_eq!(other.receive(), answer(1));
+        assert!(server.peak_mib() < 50 && flooded.peak_mib() < 50);
+    }
+}
+
+#[test]
+fn a_killed_guardian_costs_no_other_session_its_child() {
+    let mut server =
+        server(SOCKETS[0], "--grace 300ms", "trap '' TERM; sleep 300 & report $$ $PPID $!; serve").start();
+    let mut first = server.client("");
+    let pids = server.pids();
+    signal(pids[1], Signal::KILL);
+    signal(pids[0], Signal::KILL);
+    first.send(call(1));
+    first.failure(1, "child_exited");
+    let mut second = server.client("");
+    wait_until("the first is swept", || !is_alive(pids[2]));
+    second.send(call(2));
+    assert_eq!(second.receive(), answer(2));
+}
+
+#[test]
+fn a_websocket_client_gets_its_subprotocol_pongs_and_an_answer_to_an_oversized_message() {
+    let server = server("ws://127.0.0.1:0/mcp", "--max-to-child 1KB", "serve").start();
+    let request = tungstenite::ClientRequestBuilder::new(server.url().parse().unwrap());
+    let (mut socket, response) =
+        tungstenite::client(request.with_sub_protocol("other").with_sub_protocol("mcp"), server.tcp())
+            .unwrap();
+    assert_eq!(response.headers()["Sec-WebSocket-Protocol"], "mcp");
+    socket.send(Message::Ping("there?".into())).unwrap();
+    assert_eq!(socket.read().unwrap(), Message::Pong("there?".into()));
+    socket.send(Message::text(large_call(1, 1 << 20))).unwrap();
+    assert!(socket.read().unwrap().to_text().unwrap().contains("too_large"));
+    socket.send(Message::text("{\n\"jsonrpc\":\"2.0\",\n\"method\":\"ping\",\n\"id\":2\n}")).unwrap();
+    assert_eq!(socket.read().unwrap(), Message::text(r#"{"jsonrpc":"2.0","id":2,"result":{}}"#));
+    socket.close(None).unwrap();
+    assert!(socket.read().unwrap().is_close());
+}
+
+#[test]
+fn what_the_child_wrote_last_reaches_a_client_that_is_still_writing() {
+    let server = server(SOCKETS[1], "", "read -r _; large 1 3000000; echo").start();
+    let mut stream = server.tcp();
+    writeln!(stream, "{}", call(1)).unwrap();
+    server.event("exit");
+    writeln!(stream, r#"{{"jsonrpc":"2.0","method":"n"}}"#).unwrap();
+    stream.shutdown(Shutdown::Write).unwrap();
+    assert_eq!(Stream::new(stream).rest().len(), 3_000_046);
+}
