@@ -1,14 +1,15 @@
-//! pipeward beside a direct pipe and socat, in interleaved runs: `cargo bench`, or `cargo bench -- WORD`
-//! for the rows with that word in their title. It needs socat on PATH.
+//! pipeward beside its peers, in interleaved runs: `cargo bench`, or `cargo bench -- WORD...` for the rows
+//! with those words in their own or their table's title. It needs socat and websocat on PATH.
 
 mod child;
+mod paths;
 mod rows;
 mod session;
 
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
-use self::rows::{ROWS, Row};
-use self::session::Path;
+use self::paths::Path;
+use self::rows::{Row, TABLES};
 
 fn main() {
     let arguments: Vec<String> = std::env::args().skip(1).filter(|argument| argument != "--bench").collect();
@@ -20,43 +21,52 @@ fn main() {
     let mut one_core = CpuSet::new();
     one_core.set((0..CpuSet::MAX_CPU).rfind(|&core| all_cores.is_set(core)).expect("a core"));
 
-    println!(
-        "| Median (least to most) | Direct | socat | pipeward | pipeward / socat |\n|---|---|---|---|---|"
-    );
-    for row in ROWS.iter().filter(|row| arguments.iter().all(|word| row.title.contains(word))) {
-        let placements: &[_] = if row.also_pinned {
-            &[(&one_core, ", one core"), (&all_cores, ", unpinned")]
-        } else {
-            &[(&all_cores, "")]
-        };
-        for (cores, placement) in placements {
-            // Children inherit it.
-            sched_setaffinity(None, cores).expect("setting the cores");
-            println!("| {}{placement} | {} |", row.title, measure(row).join(" | "));
+    for table in TABLES {
+        let is_wanted =
+            |row: &&Row| arguments.iter().all(|word| row.title.contains(word) || table.title.contains(word));
+        let names: Vec<&str> = table.paths.iter().map(|path| path.name).collect();
+        if table.rows.iter().any(|row| is_wanted(&row)) {
+            println!(
+                "\n| {} | {} | Ratio |\n|{}",
+                table.title,
+                names.join(" | "),
+                "---|".repeat(names.len() + 2)
+            );
+        }
+        for row in table.rows.iter().filter(is_wanted) {
+            let placements: &[_] = if row.also_pinned {
+                &[(&one_core, ", one core"), (&all_cores, ", unpinned")]
+            } else {
+                &[(&all_cores, "")]
+            };
+            for (cores, placement) in placements {
+                // Children inherit it.
+                sched_setaffinity(None, cores).expect("setting the cores");
+                println!("| {}{placement} | {} |", row.title, measure(row, table.paths).join(" | "));
+            }
         }
     }
 }
 
-fn measure(row: &Row) -> Vec<String> {
-    let mut samples = Path::ALL.map(|_| Vec::new());
+fn measure(row: &Row, paths: &[Path]) -> Vec<String> {
+    let mut samples = vec![Vec::new(); paths.len()];
     for _ in 0..row.runs {
-        for (path, samples) in Path::ALL.into_iter().zip(&mut samples) {
+        for (&path, samples) in paths.iter().zip(&mut samples) {
             samples.extend((row.measure)(path));
         }
     }
-    let medians = samples.each_mut().map(|samples| {
-        samples.sort_by(f64::total_cmp);
-        samples.get(samples.len() / 2).copied()
-    });
+    samples.iter_mut().for_each(|samples| samples.sort_by(f64::total_cmp));
+    let medians: Vec<Option<f64>> =
+        samples.iter().map(|samples| samples.get(samples.len() / 2).copied()).collect();
     let cell = |(samples, median): (&Vec<f64>, Option<f64>)| {
         median.map_or(String::new(), |median| {
             format!("{} ({} to {})", short(median), short(samples[0]), short(samples[samples.len() - 1]))
         })
     };
-    let ratio = medians[2]
-        .zip(medians[1])
-        .filter(|&(_, socat)| socat > 0.0)
-        .map(|(pipeward, socat)| format!("{:.2}", pipeward / socat));
+    let ratio = medians[paths.len() - 1]
+        .zip(medians[paths.len() - 2])
+        .filter(|&(_, peer)| peer > 0.0)
+        .map(|(ours, peer)| format!("{:.2}", ours / peer));
     samples.iter().zip(medians).map(cell).chain([ratio.unwrap_or_default()]).collect()
 }
 

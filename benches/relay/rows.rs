@@ -4,7 +4,8 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use crate::child::{FLOOD, LARGE};
-use crate::session::{Path, Session};
+use crate::paths::{self, Path};
+use crate::session::Session;
 
 pub struct Row {
     pub title: &'static str,
@@ -22,7 +23,27 @@ const fn plain(title: &'static str, runs: usize, measure: fn(Path) -> Option<f64
     Row { title, runs, also_pinned: false, measure }
 }
 
-pub const ROWS: &[Row] = &[
+/// The same rows on several paths. The ratio is that of the last path to the one before.
+pub struct Table {
+    pub title: &'static str,
+    pub paths: &'static [Path],
+    pub rows: &'static [Row],
+}
+
+pub const TABLES: &[Table] = &[
+    Table { title: "stdio", paths: paths::STDIO, rows: STDIO },
+    Table { title: "WebSocket server", paths: paths::WEBSOCKET_SERVER, rows: SOCKET },
+    Table { title: "WebSocket, both ends", paths: paths::WEBSOCKET_PAIR, rows: SOCKET },
+    Table { title: "TCP, both ends", paths: paths::TCP_PAIR, rows: SOCKET },
+];
+
+const SOCKET: &[Row] = &[
+    timed("Round trip, µs", 9, round_trip),
+    timed("64 in flight, thousand calls/s", 5, |path| rate(path, 0)),
+    timed("64 MiB result, ms", 5, large_result),
+];
+
+const STDIO: &[Row] = &[
     timed("Round trip, µs", 9, round_trip),
     timed("64 in flight, thousand calls/s", 9, |path| rate(path, 0)),
     timed("64 in flight beside 100,000 open, thousand calls/s", 5, |path| rate(path, 100_000)),
@@ -86,7 +107,7 @@ fn total(session: &Session, path: Path, file: &str, field: &str) -> f64 {
 }
 
 fn relayed(path: Path) -> Option<Session> {
-    (path != Path::Direct).then(|| Session::ready(path))
+    (path.client != "CHILD").then(|| Session::ready(path))
 }
 
 fn after_large(path: Path, field: &str) -> Option<f64> {

@@ -1,21 +1,22 @@
 //! A client, connected to the child by one of the paths that are compared.
 
 use std::io::{Read, Write};
-use std::process::{Child, Command, Stdio};
+use std::net::TcpStream;
+use std::process::Child;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Path {
-    Direct,
-    Socat,
-    Pipeward,
-}
+use tungstenite::protocol::WebSocketConfig;
+use tungstenite::{Message, WebSocket};
 
-impl Path {
-    pub const ALL: [Self; 3] = [Self::Direct, Self::Socat, Self::Pipeward];
+use crate::paths::{Path, Server, spawn};
+
+enum Client {
+    Stdio(Child),
+    WebSocket(Box<WebSocket<TcpStream>>),
 }
 
 pub struct Session {
-    process: Child,
+    client: Client,
+    _server: Option<Server>,
     queued: Vec<u8>,
     buffer: Vec<u8>,
     next_id: u64,
@@ -23,30 +24,19 @@ pub struct Session {
 
 impl Session {
     pub fn start(path: Path) -> Self {
-        let this = std::env::current_exe().expect("this program's path");
-        let child =
-            format!("./{} {}", this.file_name().expect("a file name").display(), crate::child::ARGUMENT);
-        let words: Vec<String> = match path {
-            Path::Direct => child.split(' ').map(String::from).collect(),
-            Path::Socat => vec!["socat".into(), "-".into(), format!("EXEC:{child}")],
-            Path::Pipeward => {
-                let options = format!("run --metrics 127.0.0.1:0 --log-level error -- {child}");
-                [env!("CARGO_BIN_EXE_pipeward")]
-                    .into_iter()
-                    .chain(options.split(' '))
-                    .map(String::from)
-                    .collect()
-            }
+        let server = Server::start(path);
+        let address = server.as_ref().map_or("", |server| &server.address);
+        let client = if path.client.is_empty() {
+            let stream = TcpStream::connect(address).expect("a connection");
+            stream.set_nodelay(true).expect("no delay");
+            let config = WebSocketConfig::default().max_message_size(None).max_frame_size(None);
+            let opened =
+                tungstenite::client::client_with_config(format!("ws://{address}"), stream, Some(config));
+            Client::WebSocket(Box::new(opened.expect("an upgrade").0))
+        } else {
+            Client::Stdio(spawn(path.client, address))
         };
-        let mut command = Command::new(&words[0]);
-        // Cargo's long library path would slow each exec, and pipeward's path has two more of those.
-        command
-            .args(&words[1..])
-            .current_dir(this.parent().expect("a directory"))
-            .env_remove("LD_LIBRARY_PATH");
-        let spawned = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn();
-        let process = spawned.unwrap_or_else(|error| panic!("cannot start {}: {error}", words[0]));
-        Self { process, queued: Vec::new(), buffer: vec![0; 1 << 16], next_id: 0 }
+        Self { client, _server: server, queued: Vec::new(), buffer: vec![0; 1 << 16], next_id: 0 }
     }
 
     /// A session whose first call has been answered.
@@ -72,12 +62,25 @@ impl Session {
     pub fn send(&mut self, name: &str, count: usize) {
         self.queued.clear();
         (0..count).for_each(|_| self.queue(name));
-        self.process.stdin.as_mut().expect("stdin").write_all(&self.queued).expect("a write");
+        match &mut self.client {
+            Client::Stdio(process) => {
+                process.stdin.as_mut().expect("stdin").write_all(&self.queued).expect("a write")
+            }
+            Client::WebSocket(socket) => {
+                let lines = str::from_utf8(&self.queued).expect("text").lines();
+                lines.for_each(|line| socket.write(Message::text(line)).expect("a write"));
+                socket.flush().expect("a write");
+            }
+        }
     }
 
     /// Reads once, and returns how many lines ended and how many bytes came.
     pub fn receive(&mut self) -> (usize, usize) {
-        let count = self.process.stdout.as_mut().expect("stdout").read(&mut self.buffer).expect("a read");
+        let process = match &mut self.client {
+            Client::Stdio(process) => process,
+            Client::WebSocket(socket) => return receive_messages(socket),
+        };
+        let count = process.stdout.as_mut().expect("stdout").read(&mut self.buffer).expect("a read");
         let bytes = &self.buffer[..count];
         assert!(
             count > 0 && memchr::memmem::find(&bytes[..count.min(64)], b"\"error\"").is_none(),
@@ -88,12 +91,13 @@ impl Session {
 
     /// The relay's own processes: socat, or pipeward and its guardian.
     pub fn relay_pids(&self, path: Path) -> Vec<u32> {
-        let pid = self.process.id();
+        let Client::Stdio(process) = &self.client else { return Vec::new() };
+        let pid = process.id();
         let children =
             std::fs::read_to_string(format!("/proc/{pid}/task/{pid}/children")).expect("a list of children");
         let guardian = children
             .split_whitespace()
-            .filter(|_| path == Path::Pipeward)
+            .filter(|_| path.client.starts_with("pipeward"))
             .map(|pid| pid.parse().expect("a pid"));
         [pid].into_iter().chain(guardian).collect()
     }
@@ -107,7 +111,23 @@ impl Session {
 
 impl Drop for Session {
     fn drop(&mut self) {
-        (self.process.stdin, self.process.stdout) = (None, None);
-        let _ = self.process.wait();
+        if let Client::Stdio(process) = &mut self.client {
+            (process.stdin, process.stdout) = (None, None);
+            let _ = process.wait();
+        }
     }
+}
+
+/// Waits for one message, and takes all that have come with it, as one read of a pipe would.
+fn receive_messages(socket: &mut WebSocket<TcpStream>) -> (usize, usize) {
+    let first = socket.read().expect("a message").into_data();
+    assert!(
+        memchr::memmem::find(&first[..first.len().min(64)], b"\"result\"").is_some(),
+        "the session failed"
+    );
+    socket.get_ref().set_nonblocking(true).expect("a flag");
+    let rest = std::iter::from_fn(|| socket.read().ok());
+    let total = rest.fold((1, first.len()), |(count, bytes), message| (count + 1, bytes + message.len()));
+    socket.get_ref().set_nonblocking(false).expect("a flag");
+    total
 }

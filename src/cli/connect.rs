@@ -52,6 +52,7 @@ impl Connect {
         if !link.link && url.as_ref().is_some_and(Address::is_websocket) {
             // A WebSocket's only EOF closes it both ways, so that has to wait for the answers.
             settings.drain_timeout.get_or_insert(FOR_EVER);
+            settings.child_needs_newline = true;
         }
         perform(options, &settings.name.clone(), stdio.signal_exit_code, async |stage, mut signals| {
             let (token, patience) = (security.token()?, link.handshake_timeout);

@@ -59,8 +59,9 @@ pub fn cannot_set_up(error: std::io::Error) -> String {
     format!("cannot set up the relay: {error}")
 }
 
-pub fn asks_for_end(signal: i32) -> bool {
-    matches!(signal, libc::SIGTERM | libc::SIGINT | libc::SIGHUP | libc::SIGQUIT)
+/// One that was ignored from the start, as under nohup, stays so.
+fn asks_for_end(signal: i32) -> bool {
+    matches!(signal, libc::SIGTERM | libc::SIGINT | libc::SIGHUP | libc::SIGQUIT) && !sys::is_ignored(signal)
 }
 
 /// Waits for `work` while there is no child yet. A signal that asks for the end cuts it short, and the error is
@@ -99,7 +100,6 @@ impl Stage {
             }));
         }
         let (obituary, flushed) = driver::see_through(&driver, sweep).await;
-        driver::part(&driver).await;
         let mut last = pin!(async {
             last.await;
             // The end of pid 1 is the end of all others.

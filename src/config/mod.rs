@@ -161,6 +161,7 @@ impl Options {
             grace: self.grace,
             exit_with_parent: false,
             eof_is_goodbye: false,
+            child_needs_newline: false,
             answers_show_stderr: true,
             secrets: relay::secrets_among(&words, environment),
         }

@@ -8,13 +8,13 @@ use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use super::{Driver, Remote};
-use crate::link;
 use crate::process::{Spare, Sweep};
 use crate::relay::{Direction, ExitCause, Obituary, READ_WAIT};
 use crate::sys::{Status, signal_name};
+use crate::{link, transport};
 
-/// How long the last record of a link that is over may take to be written.
-const LAST_RECORD: Duration = Duration::from_secs(1);
+/// How long the last record of a link that is over may take to reach the peer.
+const LAST_RECORD: Duration = Duration::from_secs(2);
 
 /// Relays until the child has ended and the gateway has been told all. Also says whether output was lost.
 pub async fn see_through(driver: &RefCell<Driver>, sweep: Option<Sweep>) -> (Obituary, io::Result<()>) {
@@ -28,6 +28,7 @@ pub async fn see_through(driver: &RefCell<Driver>, sweep: Option<Sweep>) -> (Obi
     }
     driver.borrow_mut().last_words(&obituary);
     let flushed = flush(driver).await;
+    part(driver).await;
     driver.borrow_mut().reading(false);
     (obituary, flushed)
 }
@@ -65,8 +66,11 @@ async fn flush(driver: &RefCell<Driver>) -> io::Result<()> {
         {
             return Poll::Ready(Ok(()));
         }
-        if driver.remote.end().is_some_and(|end| !end.link().is_over()) {
-            return Poll::Pending;
+        match (&driver.remote, driver.remote.end()) {
+            (_, Some(end)) if !end.link().is_over() => return Poll::Pending,
+            // Parting sees to that.
+            (Remote::Gateway, _) => return Poll::Ready(Ok(())),
+            _ => {}
         }
         driver.streams[Direction::ToGateway]
             .sink
@@ -77,29 +81,21 @@ async fn flush(driver: &RefCell<Driver>) -> io::Result<()> {
 }
 
 /// Closes the connection, if there is one, so that the peer gets to read the last of it.
-pub async fn part(driver: &RefCell<Driver>) {
+async fn part(driver: &RefCell<Driver>) {
     let end = driver.borrow().remote.end().cloned();
-    let connection = match end {
-        Some(end) => {
-            let finished = attending(driver, |_, _| end.poll_finished(Instant::now()));
-            let carrier = tokio::time::timeout(LAST_RECORD, finished).await.ok().flatten();
-            end.hang_up();
-            carrier.map(|carrier| carrier.split().1)
-        }
-        None => {
-            let driver = &mut *driver.borrow_mut();
-            match driver.remote {
-                Remote::Gateway => driver.streams[Direction::ToGateway].sink.take(),
-                Remote::Child(_) => driver.streams[Direction::ToChild].sink.take(),
-                _ => None,
-            }
-        }
-    };
-    if let Some(sink) = connection {
-        // Only a server has more to say than its peer has asked for, and so has to wait for it to be read.
-        let lingers = !driver.borrow().remote.is_child();
-        let mut parted = pin!(crate::transport::part(sink, lingers));
-        attending(driver, |cx, _| parted.as_mut().poll(cx)).await;
+    if let Some(end) = end {
+        let finished =
+            attending(driver, |_, _| if end.is_finished() { Poll::Ready(()) } else { Poll::Pending });
+        let _ = tokio::time::timeout(LAST_RECORD, finished).await;
+        return end.hang_up();
+    }
+    let sink = |direction| driver.borrow_mut().streams[direction].sink.take();
+    let (is_server, is_client) =
+        (matches!(driver.borrow().remote, Remote::Gateway), driver.borrow().remote.is_child());
+    if let Some(sink) = is_server.then(|| sink(Direction::ToGateway)).flatten() {
+        transport::part(sink).await;
+    } else if let Some(sink) = is_client.then(|| sink(Direction::ToChild)).flatten() {
+        transport::part_briefly(sink).await;
     }
 }
 

@@ -15,7 +15,7 @@ use std::time::Instant;
 pub use self::carrier::Carriers;
 pub use self::ends::{Gateway, Upstream};
 use self::flagged::Flagged;
-pub use self::life::{attending, part, see_through};
+pub use self::life::{attending, see_through};
 use self::remote::Remote;
 use self::stderr::ChildStderr;
 use self::timer::Timer;
@@ -87,6 +87,8 @@ impl Driver {
                             self.leave_remote(libc::SIGPIPE, now);
                         }
                     }
+                    // A client takes the close for the end, so it comes only with that.
+                    Action::CloseOutput(Direction::ToGateway) if matches!(self.remote, Remote::Gateway) => {}
                     Action::CloseOutput(direction) => {
                         self.streams[direction].sink.iter_mut().for_each(|sink| sink.close())
                     }

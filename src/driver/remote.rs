@@ -10,7 +10,7 @@ use super::Driver;
 use crate::link::{self, Event, Health};
 use crate::relay::Direction::{self, ToGateway};
 use crate::relay::{Death, Exit, Reason};
-use crate::sys::{Status, Usage, signal_name, signal_number};
+use crate::sys::{Status, Usage, is_ignored, signal_name, signal_number};
 use crate::transport::LinkEnd;
 
 const ENDING_SIGNALS: [i32; 4] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM];
@@ -39,7 +39,7 @@ pub(super) struct FarChild {
     /// Of a plain connection.
     address: String,
     grace: Duration,
-    /// The last signal that asks for the end, and since when the link has been in doubt after it.
+    /// A signal that asks for the end and has not arrived, and since when the link has been in doubt after it.
     asked_to_end: Option<(i32, Option<Instant>)>,
     ended: bool,
 }
@@ -127,6 +127,7 @@ impl Driver {
             _ => {}
         }
         if let Remote::Child(child) = &mut self.remote {
+            child.asked_to_end.take_if(|_| end.link().signals_have_arrived());
             child
                 .asked_to_end
                 .iter_mut()
@@ -187,6 +188,8 @@ impl Driver {
         let Remote::Child(child) = &mut self.remote else { return };
         let is_ending = ENDING_SIGNALS.contains(&signal);
         match &child.linked {
+            // As under nohup. A child here would have inherited that.
+            _ if is_ignored(signal) => {}
             Some(linked) if crosses_link(signal) => {
                 linked.end.link().send_signal(&signal_name(signal));
                 if is_ending {
@@ -204,7 +207,8 @@ impl Driver {
         let Remote::Child(FarChild { ended: false, linked, .. }) = &self.remote else { return };
         let reason = if linked.is_some() { Reason::LinkLost } else { Reason::Unreachable };
         linked.iter().for_each(|linked| linked.end.link().close());
-        self.streams[Direction::ToChild].sink.iter_mut().for_each(|sink| sink.close());
+        // Without parting, the connection is reset, which the server cannot take for a mere EOF.
+        self.streams[Direction::ToChild].sink = None;
         let account = Some((reason, format!("pipeward closed the connection on {}", signal_name(signal))));
         self.far_child_ended(
             Death { exit: Exit { status: Status::Signal(signal), oom: false }, account },

@@ -13,8 +13,13 @@ const MAX_PAUSE: Duration = Duration::from_secs(2);
 /// A carrier that lasted less and got nothing across counts as a failed attempt.
 const SHORT_LIFE: Duration = Duration::from_secs(1);
 
+/// The resume window of a peer that has not been heard from since its first hello. Most likely it gave up
+/// before the answer came, and does not know of the session.
+const UNCONFIRMED_WINDOW: Duration = Duration::from_secs(10);
+
 #[derive(Debug, Default)]
 pub(super) struct Outage {
+    pub unconfirmed: bool,
     pub down_since: Option<Instant>,
     /// When the resume window began, and what had been acknowledged then. A new carrier alone does not
     /// end it, or a hop that hangs up on one record would be dialled for ever.
@@ -144,6 +149,7 @@ impl Link {
 
     #[inline]
     pub(super) fn come_up(&mut self, now: Instant) {
+        self.outage.unconfirmed = false;
         if let Some(since) = self.outage.down_since.take() {
             self.events
                 .push_back(Event::Up { down_for: now - since, replayed: self.sender.unwritten().len() });
@@ -191,14 +197,17 @@ impl Link {
 
     fn expiry(&self) -> Option<Instant> {
         let (since, _) = self.outage.window.filter(|_| self.outage.down_since.is_some())?;
-        Some(since + self.settings.resume_window)
+        let most = if self.outage.unconfirmed { UNCONFIRMED_WINDOW } else { Duration::MAX };
+        Some(since + self.settings.resume_window.min(most))
     }
 
     fn expire(&mut self) {
         let Outage { window, resumed, last_failure, .. } = &self.outage;
         let limit = humantime::format_duration(self.settings.resume_window);
         let came_back = window.zip(*resumed).is_some_and(|((since, _), (at, _))| at >= since);
-        let message = if came_back {
+        let message = if self.outage.unconfirmed {
+            format!("the other end left after its hello: {last_failure}")
+        } else if came_back {
             format!(
                 "the link came back, but got nothing across in {limit} (--resume-window): {last_failure}. A hop may refuse records of {} bytes (--max-frame)",
                 self.sender.max_frame

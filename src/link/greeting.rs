@@ -10,18 +10,27 @@ pub const MAX_GREETING: usize = 64 << 10;
 /// Looks at the lines of a new carrier, one at a time.
 #[derive(Debug, Default)]
 pub struct Greeting {
+    /// The peer is the child end. What a gateway sends in place of a hello may be a prompt, and is never shown.
+    is_answer: bool,
     skipped: usize,
     /// The first line that was not JSON. It tells a login prompt from a web server.
     first_text: Option<String>,
 }
 
 impl Greeting {
+    pub fn of_child_end() -> Self {
+        Self { is_answer: true, ..Self::default() }
+    }
+
     /// The peer's hello, if this line is it.
     pub fn look_at(&mut self, line: &[u8]) -> Result<Option<Hello>, Fault> {
         self.skipped += line.len() + 1;
         match record::read(line).transpose()? {
             Some(Record::Hello(hello)) if hello.max_frame < MIN_FRAME as u64 => {
                 Err(Fault::new(code::CORRUPT, format!("a hello asks for records of under {MIN_FRAME} bytes")))
+            }
+            Some(Record::Hello(hello)) if self.is_answer && !hello.answer => {
+                Err(self.fault("sent the hello back"))
             }
             Some(Record::Hello(hello)) => Ok(Some(hello)),
             Some(Record::Error(fault)) => Err(fault),
@@ -31,7 +40,7 @@ impl Greeting {
             None => {
                 // Cut-off JSON may be a payload, and those stay out of messages.
                 let is_text = !matches!(line.trim_ascii_start().first(), None | Some(b'{' | b'['));
-                if is_text && self.first_text.is_none() {
+                if self.is_answer && is_text && self.first_text.is_none() {
                     self.first_text = Some(shown(&line[..line.len().min(80)]));
                 }
                 Ok(None)
@@ -101,4 +110,8 @@ pub fn read_error(line: &[u8]) -> Option<Fault> {
         Ok(Record::Error(fault)) => Some(fault),
         _ => None,
     }
+}
+
+pub fn is_hello(line: &[u8]) -> bool {
+    line.len() < MAX_GREETING && matches!(record::read(line), Some(Ok(Record::Hello(_))))
 }

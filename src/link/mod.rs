@@ -19,7 +19,7 @@ use std::time::{Duration, Instant};
 
 use self::carriers::Outage;
 pub use self::fault::{Fault, code, shown};
-pub use self::greeting::{Greeting, MAX_GREETING, auth_line, read_auth, read_error};
+pub use self::greeting::{Greeting, MAX_GREETING, auth_line, is_hello, read_auth, read_error};
 use self::pulse::Pulse;
 use self::receiver::Receiver;
 pub use self::record::{Exit, Hello};
@@ -154,7 +154,7 @@ impl Link {
             ));
         }
         let mut link = Self::new(Role::Child, settings, pass, hello, now)?;
-        link.urgent = link.hello().line();
+        (link.urgent, link.outage.unconfirmed) = (link.hello().line(), true);
         Ok(link)
     }
 
@@ -222,6 +222,10 @@ impl Link {
             let line = record::counted_line("signal", self.sender.next_seq(), &Signal { name: name.into() });
             self.sender.push(&line, Budget::Other);
         }
+    }
+
+    pub fn signals_have_arrived(&self) -> bool {
+        !self.sender.holds_orders()
     }
 
     /// Returns false if it is too late for that.

@@ -110,6 +110,11 @@ impl Sender {
         self.held[Budget::Other as usize] < MAX_SIGNALS
     }
 
+    /// Whether a signal, or the end, is unacknowledged.
+    pub fn holds_orders(&self) -> bool {
+        self.held[Budget::Other as usize] > 0
+    }
+
     pub fn next_seq(&self) -> u64 {
         self.acked + self.sizes.len() as u64 + 1
     }

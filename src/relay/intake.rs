@@ -256,7 +256,9 @@ impl<O: Observer> Books<O> {
             }
             Framing::Lines => {
                 // What the gateway leaves unterminated stays so, since the child worked with that unwrapped.
-                let tidy = direction == Direction::ToGateway || self.settings.translates();
+                let tidy = direction == Direction::ToGateway
+                    || self.settings.translates()
+                    || self.settings.child_needs_newline;
                 if tidy && outbox.mid_line() {
                     outbox.copy(b"\n");
                 }

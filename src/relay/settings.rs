@@ -50,6 +50,8 @@ pub struct Settings {
     pub exit_with_parent: bool,
     /// The gateway has no way to end the child but EOF. One that only serves it is stopped then.
     pub eof_is_goodbye: bool,
+    /// A message reaches the child only with its newline, as on a WebSocket.
+    pub child_needs_newline: bool,
     /// Failure answers may show the child's stderr.
     pub answers_show_stderr: bool,
     /// Strings to mask in the child's stderr, beside those that look like tokens.

@@ -20,10 +20,10 @@ pub use descriptors::{Registered, Stdio, inherited_descriptors, keep_across_exec
 pub use groups::{in_foreground, is_in_background_of, leads_session, own_group};
 pub use os::{
     OomCounter, Process, SignalQueue, become_subreaper, descendants, oom_score_adj, own_executable,
-    reopen_pipe, set_oom_score_adj, set_process_name, signal_on_parent_exit, usage_of,
+    reopen_pipe, set_oom_score_adj, set_process_name, signal_on_parent_exit, unsent_bytes, usage_of,
 };
 pub use pages::Pages;
-pub use signals::{Caught, SignalState, die_by, send_signal, suspend_self};
+pub use signals::{Caught, SignalState, die_by, is_ignored, send_signal, suspend_self};
 pub use status::{
     Status, Usage, has_child_in_group, has_children, next_exit, reap, signal_name, signal_number,
 };

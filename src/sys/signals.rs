@@ -131,7 +131,7 @@ fn change_mask(how: i32, set: &libc::sigset_t) -> libc::sigset_t {
     before
 }
 
-fn is_ignored(signal: i32) -> bool {
+pub fn is_ignored(signal: i32) -> bool {
     let mut action = MaybeUninit::<libc::sigaction>::zeroed();
     // SAFETY: with no new action, sigaction only writes to `action`, for which all zeroes is valid.
     unsafe {

@@ -7,7 +7,7 @@ use tokio::time::{Instant, timeout_at};
 
 use super::listen::Accepted;
 use super::websocket::{self, Policy};
-use super::{Address, Duplex, TlsFiles, Token, part, screen, tls};
+use super::{Address, Duplex, TlsFiles, Token, part_briefly, screen, tls};
 use crate::link::{self, Fault, Greeting, Hello, code};
 
 /// Why a connection got no session.
@@ -56,7 +56,7 @@ impl Refusal {
 
     pub async fn close(self) {
         if let Some(connection) = self.connection {
-            part(connection.split().1, true).await;
+            part_briefly(connection.split().1).await;
         }
     }
 }
@@ -145,7 +145,7 @@ impl Guest {
     }
 
     pub async fn hello(&mut self) -> Result<Hello, Fault> {
-        hear_hello(&mut self.connection, self.deadline).await
+        hear_hello(&mut self.connection, Greeting::default(), self.deadline).await
     }
 
     /// Tells the peer why it gets no session: in a link record, and in what `answer` makes of its first line,
@@ -157,7 +157,7 @@ impl Guest {
             answer.push(b'\n');
             let _ = timeout_at(self.deadline, self.connection.send(&answer)).await;
         }
-        part(self.connection.split().1, true).await;
+        part_briefly(self.connection.split().1).await;
     }
 
     async fn first_line(&mut self) -> Option<&[u8]> {
@@ -166,8 +166,11 @@ impl Guest {
 }
 
 /// Reads up to the peer's hello. A line that is refused stays unread.
-pub(super) async fn hear_hello(connection: &mut Duplex, deadline: Instant) -> Result<Hello, Fault> {
-    let mut greeting = Greeting::default();
+pub(super) async fn hear_hello(
+    connection: &mut Duplex,
+    mut greeting: Greeting,
+    deadline: Instant,
+) -> Result<Hello, Fault> {
     loop {
         let line = match timeout_at(deadline, connection.peek_until(b"\n")).await {
             Ok(Ok(line)) => line,

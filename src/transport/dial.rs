@@ -41,22 +41,23 @@ impl Dialer {
 
     async fn open(&self) -> Result<Duplex, Fault> {
         let failed = |error: io::Error| Fault::new(code::NO_CARRIER, error.to_string());
+        let token = current(self.token.as_ref())?;
         let socket = match &self.address {
             Address::Unix(path) => UnixStream::connect(path).await.and_then(Socket::new),
             Address::Tcp(endpoint) | Address::WebSocket { endpoint, .. } => self.open_tcp(endpoint).await,
         };
         let mut connection = socket.map_err(failed)?.into_duplex();
         if let Address::WebSocket { endpoint, secure, target } = &self.address {
-            let token = self.token.as_ref().map(Token::current);
             connection = websocket::ask_for_upgrade(connection, endpoint, *secure, target, token).await?;
-        } else if let Some(token) = &self.token {
-            connection.send(&link::auth_line(&token.current())).await.map_err(failed)?;
+        } else if let Some(token) = token {
+            connection.send(&link::auth_line(&token)).await.map_err(failed)?;
         }
         Ok(connection.wrap_source(screen::of_server))
     }
 
     async fn open_tcp(&self, endpoint: &Endpoint) -> io::Result<Socket> {
-        let mut socket = Socket::tcp(TcpStream::connect((endpoint.bare_host(), endpoint.port)).await?)?;
+        let mut socket = Socket::tcp(TcpStream::connect((endpoint.bare_host(), endpoint.port)).await?)?
+            .reset_when_dropped()?;
         if let Some(tls) = &self.tls {
             socket.io = tls.connect(endpoint.bare_host(), socket.io).await?;
         }
@@ -73,9 +74,12 @@ pub async fn ask_for_session(
 ) -> Result<Hello, Fault> {
     let deadline = Instant::now() + patience;
     let lines =
-        [token.map(|token| link::auth_line(&token.current())).unwrap_or_default(), hello.line()].concat();
+        [current(token)?.map(|token| link::auth_line(&token)).unwrap_or_default(), hello.line()].concat();
     // If the peer has gone, what it said before explains more than the failed write.
     let _ = timeout_at(deadline, carrier.send(&lines)).await;
-    let answer = hear_hello(carrier, deadline).await?;
-    if answer.answer { Ok(answer) } else { Err(link::Greeting::default().fault("sent the hello back")) }
+    hear_hello(carrier, link::Greeting::of_child_end(), deadline).await
+}
+
+fn current(token: Option<&Token>) -> Result<Option<String>, Fault> {
+    token.map(Token::current).transpose().map_err(|why| Fault::new(code::UNAUTHORIZED, why))
 }

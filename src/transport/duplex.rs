@@ -74,14 +74,16 @@ impl Duplex {
     }
 }
 
-/// Closes a connection. If it `lingers`, it waits for the peer to have read what was sent.
-pub async fn part(mut sink: Box<dyn Sink>, lingers: bool) {
+/// Closes a connection so that the peer gets to read what was sent. That takes as long as the peer does.
+pub async fn part(mut sink: Box<dyn Sink>) {
     sink.close();
-    let parted = async {
-        let _ = poll_fn(|cx| sink.poll_flushed(cx)).await;
-        poll_fn(|cx| if lingers { sink.poll_parted(cx) } else { Poll::Ready(()) }).await
-    };
-    let _ = tokio::time::timeout(PARTING, parted).await;
+    let _ = poll_fn(|cx| sink.poll_flushed(cx)).await;
+    poll_fn(|cx| sink.poll_parted(cx)).await
+}
+
+/// The same, where nothing is owed to a peer that does not read.
+pub async fn part_briefly(sink: Box<dyn Sink>) {
+    let _ = tokio::time::timeout(PARTING, part(sink)).await;
 }
 
 /// Moves the start of `pending` to `buffer`.

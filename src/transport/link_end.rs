@@ -5,13 +5,16 @@ use std::io::{self, IoSlice};
 use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Poll, Waker};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use super::{Duplex, Sink, Source};
+use tokio::time::{Sleep, sleep};
+
+use super::{Duplex, Sink, Source, part_briefly};
 use crate::link::{Event, Fault, Hello, Link};
 
 const READ_SIZE: usize = 128 << 10;
 const READS_PER_TURN: usize = 4;
+const LAST_WORDS: Duration = Duration::from_millis(100);
 
 type Dialing = Pin<Box<dyn Future<Output = Result<(Duplex, Hello), Fault>>>>;
 /// Opens a carrier, says this hello on it, and returns it with the answer.
@@ -25,6 +28,9 @@ pub struct LinkEnd(Rc<RefCell<Inner>>);
 struct Inner {
     link: Link,
     carrier: Option<(Box<dyn Source>, Box<dyn Sink>)>,
+    /// Why it cannot be written to, and how long it is still read: its peer may have sent its exit, or why it left.
+    broken: Option<(String, Pin<Box<Sleep>>)>,
+    parting: Option<Pin<Box<dyn Future<Output = ()>>>>,
     redial: Option<Redial>,
     dialing: Option<Dialing>,
     buffer: Box<[u8]>,
@@ -41,6 +47,8 @@ impl LinkEnd {
         Self(Rc::new(RefCell::new(Inner {
             link,
             carrier: Some(carrier.split()),
+            broken: None,
+            parting: None,
             redial,
             dialing: None,
             buffer: vec![0; READ_SIZE].into(),
@@ -61,7 +69,7 @@ impl LinkEnd {
     /// Goes on over a carrier that the peer opened, after `Link::resume` has accepted its hello.
     pub fn attach(&self, carrier: Duplex) {
         let inner = &mut *self.0.borrow_mut();
-        inner.carrier = Some(carrier.split());
+        inner.set_carrier(carrier);
         inner.waker.wake_by_ref();
     }
 
@@ -80,7 +88,12 @@ impl LinkEnd {
                 return false;
             };
             match source.poll_read(cx, &mut inner.buffer) {
-                Poll::Pending => return false,
+                Poll::Pending => {
+                    match inner.broken.take_if(|(_, timer)| timer.as_mut().poll(cx).is_ready()) {
+                        Some((why, _)) => inner.lose_carrier(&why, now),
+                        None => return false,
+                    }
+                }
                 Poll::Ready(Ok(0)) => inner.lose_carrier("the connection was closed", now),
                 Poll::Ready(Ok(count)) => inner.link.receive(&inner.buffer[..count], now),
                 Poll::Ready(Err(error)) => inner.lose_carrier(&error.to_string(), now),
@@ -110,7 +123,7 @@ impl LinkEnd {
         }
         inner.carrier.take_if(|_| !inner.link.has_carrier());
         let mut again = false;
-        while let Some((_, sink)) = &mut inner.carrier {
+        while let Some((_, sink)) = inner.carrier.as_mut().filter(|_| inner.broken.is_none()) {
             let [urgent, data] = inner.link.output(now);
             let outcome = match (urgent, data) {
                 ([], []) => Poll::Pending,
@@ -127,33 +140,29 @@ impl LinkEnd {
                     again |= std::mem::take(&mut inner.blocked);
                 }
                 Poll::Ready(failed) => {
-                    inner.read_last_words(cx, now);
-                    inner.lose_carrier(
-                        &failed
-                            .map_or_else(|error| error.to_string(), |_| "the connection was closed".into()),
-                        now,
-                    );
+                    let why =
+                        failed.map_or_else(|error| error.to_string(), |_| "the connection was closed".into());
+                    inner.broken = Some((why, Box::pin(sleep(LAST_WORDS))));
                     again = true;
                 }
             }
         }
+        if inner.link.is_over() {
+            inner.poll_parting(cx, now);
+        }
         again
     }
 
-    /// Once the link is over: takes the carrier out when nothing more is to be written to it.
-    pub fn poll_finished(&self, now: Instant) -> Poll<Option<Duplex>> {
-        let inner = &mut *self.0.borrow_mut();
-        if !inner.link.is_over() || inner.link.output(now).iter().any(|bytes| !bytes.is_empty()) {
-            return Poll::Pending;
-        }
-        inner.dialing = None;
-        Poll::Ready(inner.carrier.take().map(|(source, sink)| Duplex::new(source, sink)))
+    /// Whether the link is over, and its carrier closed.
+    pub fn is_finished(&self) -> bool {
+        let inner = self.0.borrow();
+        inner.link.is_over() && inner.carrier.is_none() && inner.parting.is_none()
     }
 
     /// Closes the carrier, whatever is still unsent.
     pub fn hang_up(&self) {
         let inner = &mut *self.0.borrow_mut();
-        (inner.carrier, inner.dialing) = (None, None);
+        (inner.carrier, inner.parting) = (None, None);
     }
 }
 
@@ -165,19 +174,24 @@ impl Inner {
         };
         self.dialing = None;
         match outcome.and_then(|(carrier, hello)| self.link.resume(&hello, now).map(|()| carrier)) {
-            Ok(carrier) => self.carrier = Some(carrier.split()),
+            Ok(carrier) => self.set_carrier(carrier),
             Err(fault) => self.link.dial_failed(fault, now),
         }
     }
 
-    /// A peer that has closed may have said why, or sent its exit.
-    fn read_last_words(&mut self, cx: &mut Context<'_>, now: Instant) {
-        for _ in 0..64 {
-            let Some((source, _)) = &mut self.carrier else { return };
-            source.look_again();
-            let Poll::Ready(Ok(count @ 1..)) = source.poll_read(cx, &mut self.buffer) else { return };
-            self.link.receive(&self.buffer[..count], now);
+    /// Closes the carrier of a link that is over, once its last record is written.
+    fn poll_parting(&mut self, cx: &mut Context<'_>, now: Instant) {
+        self.dialing = None;
+        if let Some((_, sink)) =
+            self.carrier.take_if(|_| self.broken.is_some() || self.link.output(now) == [b""; 2])
+        {
+            self.parting = Some(Box::pin(part_briefly(sink)));
         }
+        self.parting.take_if(|parting| parting.as_mut().poll(cx).is_ready());
+    }
+
+    fn set_carrier(&mut self, carrier: Duplex) {
+        (self.carrier, self.broken) = (Some(carrier.split()), None);
     }
 
     fn lose_carrier(&mut self, why: &str, now: Instant) {

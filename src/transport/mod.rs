@@ -24,7 +24,7 @@ pub use address::Address;
 pub use admission::{Cause as RefusalCause, Door, Guest, Refusal};
 pub use descriptor::{pipe_sink, pipe_source};
 pub use dial::{Dialer, ask_for_session};
-pub use duplex::{Duplex, part};
+pub use duplex::{Duplex, part, part_briefly};
 pub use link_end::{LinkEnd, Redial};
 pub use listen::{Accepted, Listener};
 pub use stdio::stdio;
@@ -71,7 +71,7 @@ pub trait Sink {
         Poll::Ready(Ok(()))
     }
 
-    /// After that: ready when closing cannot cost the peer what it has not read yet. This may never be.
+    /// After that: ready when closing cannot cost the peer what it has not read yet.
     fn poll_parted(&mut self, _: &mut Context<'_>) -> Poll<()> {
         Poll::Ready(())
     }

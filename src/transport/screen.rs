@@ -62,6 +62,11 @@ impl Source for Server {
         let outcome = ready!(self.source.poll_read(cx, buffer));
         let read = &buffer[..*outcome.as_ref().unwrap_or(&0)];
         if !std::mem::replace(&mut self.has_begun, true) {
+            if read.starts_with(b"HTTP/1.") {
+                return Poll::Ready(Err(io::Error::other(
+                    "the server speaks HTTP. For a WebSocket, use ws://",
+                )));
+            }
             self.refusal = memchr::memchr(b'\n', read).and_then(|end| read_error(&read[..end]));
         }
         Poll::Ready(

@@ -11,6 +11,7 @@ use std::time::Duration;
 use rustix::net::sockopt;
 use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use tokio::net::TcpStream;
+use tokio::time::{Sleep, sleep};
 
 use super::{Duplex, Sink, Source};
 use crate::sys::{self, Registered};
@@ -19,6 +20,9 @@ use crate::sys::{self, Registered};
 const KEEPALIVE_IDLE: Duration = Duration::from_secs(30);
 const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(10);
 const KEEPALIVE_PROBES: u32 = 6;
+
+/// How long a peer that has been sent everything gets to close its side.
+const LINGER: Duration = Duration::from_secs(1);
 
 pub trait Io: AsyncRead + AsyncWrite + Unpin {}
 
@@ -46,11 +50,17 @@ impl Socket {
         Self::new(stream)
     }
 
+    /// Unless this end parts in good order, the peer gets a reset. A plain close would look like a mere EOF.
+    pub fn reset_when_dropped(self) -> io::Result<Self> {
+        sockopt::set_socket_linger(self.watch.get_ref(), Some(Duration::ZERO))?;
+        Ok(self)
+    }
+
     pub fn into_duplex(self) -> Duplex {
         let io = Rc::new(RefCell::new(self.io));
         Duplex::new(
             Box::new(Reading(io.clone())),
-            Box::new(Writing { io, watch: self.watch, state: State::Open }),
+            Box::new(Writing { io, watch: self.watch, state: State::Open, parting: None }),
         )
     }
 }
@@ -77,6 +87,8 @@ struct Writing {
     io: Shared,
     watch: Registered,
     state: State,
+    /// When to look again at what is unsent, and whether anything was at the last look.
+    parting: Option<(Pin<Box<Sleep>>, bool)>,
 }
 
 impl Sink for Writing {
@@ -116,12 +128,25 @@ impl Sink for Writing {
         }
     }
 
-    /// Closing with unread input resets the connection, and that destroys what the peer has not read.
+    /// Input to a closed socket resets the connection, and that destroys what has not reached the peer.
     fn poll_parted(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        if ready!(Reading(self.io.clone()).poll_read(cx, &mut [0; 16 << 10])).is_ok_and(|count| count > 0) {
-            cx.waker().wake_by_ref();
-            return Poll::Pending;
+        let socket = self.watch.get_ref().as_fd();
+        let look = || (Box::pin(sleep(LINGER)), sys::unsent_bytes(socket) > 0);
+        let (timer, was_unsent) = self.parting.get_or_insert_with(|| {
+            let _ = sockopt::set_socket_linger(socket, None);
+            look()
+        });
+        if timer.as_mut().poll(cx).is_ready() {
+            if !*was_unsent {
+                return Poll::Ready(());
+            }
+            self.parting = Some(look());
+        } else if !ready!(Reading(self.io.clone()).poll_read(cx, &mut [0; 16 << 10]))
+            .is_ok_and(|count| count > 0)
+        {
+            return Poll::Ready(());
         }
-        Poll::Ready(())
+        cx.waker().wake_by_ref();
+        Poll::Pending
     }
 }

@@ -37,7 +37,13 @@ impl Acceptor {
     }
 
     pub async fn accept(&self, io: Box<dyn Io>) -> io::Result<Box<dyn Io>> {
-        Ok(Box::new(self.0.accept(io).await?))
+        let stream = self.0.accept(io).await.map_err(|error| match error.get_ref().and_then(|inner| inner.downcast_ref()) {
+            Some(Error::InvalidCertificate(CertificateError::Other(_))) => io::Error::other(format!(
+                "{error}. A client needs a certificate that an authority of --tls-ca signed, and that is no authority itself"
+            )),
+            _ => error,
+        })?;
+        Ok(Box::new(stream))
     }
 }
 

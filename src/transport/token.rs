@@ -1,6 +1,6 @@
 //! The bearer token of `--token-file`.
 
-use std::cell::RefCell;
+use std::cell::Cell;
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
@@ -11,31 +11,41 @@ use subtle::ConstantTimeEq;
 const MAX_TOKEN: usize = 8 << 10;
 
 pub struct Token {
-    path: PathBuf,
-    last_good: RefCell<String>,
+    /// `None` for a pipe, which can be read only once. A file is read for each connection, so that the token
+    /// can be changed.
+    path: Option<PathBuf>,
+    first: String,
+    is_failing: Cell<bool>,
 }
 
 impl Token {
     pub fn load(path: &Path) -> Result<Self, String> {
-        let token = read(path).map_err(|why| format!("cannot use --token-file {}: {why}", path.display()))?;
-        Ok(Self { path: path.into(), last_good: token.into() })
+        Ok(Self {
+            first: read(path)?,
+            path: path.is_file().then(|| path.into()),
+            is_failing: Cell::new(false),
+        })
     }
 
-    /// The file is read for each connection, so that the token can be changed. A pipe can be read only once,
-    /// and a file may be caught in the middle of being rewritten, so the last good token stands in for those.
-    pub(super) fn current(&self) -> String {
-        if let Some(token) = self.path.is_file().then(|| read(&self.path).ok()).flatten() {
-            self.last_good.replace(token);
-        }
-        self.last_good.borrow().clone()
+    pub(super) fn current(&self) -> Result<String, String> {
+        self.path.as_deref().map_or_else(|| Ok(self.first.clone()), read)
     }
 
+    /// With a file that has gone bad, nothing matches: it may have been meant to revoke the token.
     pub(super) fn matches(&self, offered: &[u8]) -> bool {
-        self.current().as_bytes().ct_eq(offered).into()
+        let current = self.current();
+        if let (false, Err(why)) = (self.is_failing.replace(current.is_err()), &current) {
+            tracing::warn!("refusing everyone for now: {why}");
+        }
+        current.is_ok_and(|token| token.as_bytes().ct_eq(offered).into())
     }
 }
 
 fn read(path: &Path) -> Result<String, String> {
+    parse(path).map_err(|why| format!("cannot use --token-file {}: {why}", path.display()))
+}
+
+fn parse(path: &Path) -> Result<String, String> {
     let mut bytes = Vec::new();
     File::open(path)
         .and_then(|file| file.take(2 * MAX_TOKEN as u64).read_to_end(&mut bytes))

@@ -41,6 +41,8 @@ fn the_token_is_checked_before_a_child_starts_and_appears_nowhere() {
 
         std::fs::write(server.dir.path().join("token"), "new").unwrap();
         assert_eq!(client(&server, &options, "new").receive(), answer(1));
+        std::fs::write(server.dir.path().join("token"), "").unwrap();
+        assert_refused(client(&server, &options, "new"), "unreachable", "--token-file");
         assert!(!(server.file("stderr") + &server.file("journal")).contains(&TOKEN[1..]));
     }
 }

@@ -138,7 +138,11 @@ fn a_peer_that_does_not_speak_the_link_gets_a_clear_error() {
         plain.send(call(1));
         assert_eq!(plain.receive()["params"]["code"], "not_link");
         assert!(plain.failure(1, "unreachable")["message"].as_str().unwrap().contains("--link at both ends"));
-        assert_eq!(server.file("spawned"), "");
+        let mut prompting = server.client("");
+        prompting.send("my secret prompt");
+        prompting.finish();
+        wait_until("the refusal", || server.file("stderr").matches("refused").count() == 2);
+        assert!(server.file("spawned").is_empty() && !server.file("stderr").contains("secret"));
     }
 }
 

@@ -176,3 +176,34 @@ fn a_stalled_peer_is_told_from_a_lost_network() {
     wait_until("the peer owns up", || client.metric("link_peer_delay_seconds", "") > 0.7);
     assert!(server.metric("scheduling_delay_seconds", "") > 0.7);
 }
+
+#[test]
+fn a_signal_that_has_arrived_does_not_shorten_the_window() {
+    let mut server = server(SOCKETS[1], "--link", "trap '' INT; report ready; serve").start();
+    let network = Network::to(&server, Weather::Fair);
+    let mut client = network.client("--grace 50ms");
+    server.side.line();
+    client.event("link_up");
+    signal(client.pid(), Signal::INT);
+    for id in [1, 2] {
+        client.send(call(id));
+        assert_eq!(client.receive(), answer(id));
+    }
+    network.turn(Weather::Down);
+    client.event("link_down");
+    client.outlast(300);
+    network.turn(Weather::Fair);
+    client.send(call(3));
+    assert_eq!(client.receive(), answer(3));
+}
+
+#[test]
+fn a_cut_in_a_record_in_front_of_a_plain_connect_is_only_a_cut() {
+    for url in SOCKETS {
+        let server = server(url, "--link", "head -n 1 >/dev/null; answer 1; cat").start();
+        let carrier = format!(r#"dd bs=1 count=5000 2>/dev/null | "$PIPEWARD" connect {}"#, server.url());
+        let mut client = invocation("connect --link --max-frame 1000").script(&carrier).start();
+        client.send(large_call(1, 12_000));
+        assert_eq!(client.receive(), answer(1));
+    }
+}

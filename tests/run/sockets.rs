@@ -1,7 +1,6 @@
 //! `serve` and `connect` without the link.
 
 use std::io::Write;
-use std::net::Shutdown;
 
 use rustix::process::Signal;
 use serde_json::json;
@@ -139,6 +138,7 @@ fn a_killed_guardian_costs_no_other_session_its_child() {
         server(SOCKETS[0], "--grace 300ms", "trap '' TERM; sleep 300 & report $$ $PPID $!; serve").start();
     let mut first = server.client("");
     let pids = server.pids();
+    wait_until("the guardian has reported", || server.status()["sessions"][0]["child_pid"] == pids[0]);
     signal(pids[1], Signal::KILL);
     signal(pids[0], Signal::KILL);
     first.send(call(1));
@@ -168,12 +168,63 @@ fn a_websocket_client_gets_its_subprotocol_pongs_and_an_answer_to_an_oversized_m
 }
 
 #[test]
-fn what_the_child_wrote_last_reaches_a_client_that_is_still_writing() {
-    let server = server(SOCKETS[1], "", "read -r _; large 1 3000000; echo").start();
+fn a_slow_reader_keeps_its_session_until_it_has_the_last_answer() {
+    let server = server(SOCKETS[1], "", "read -r _; large 1 1000000; echo").start();
     let mut stream = server.tcp();
     writeln!(stream, "{}", call(1)).unwrap();
     server.event("exit");
+    let mut clock = server.client(WATCHED);
+    clock.outlast(3500);
+    clock.finish();
     writeln!(stream, r#"{{"jsonrpc":"2.0","method":"n"}}"#).unwrap();
-    stream.shutdown(Shutdown::Write).unwrap();
-    assert_eq!(Stream::new(stream).rest().len(), 3_000_046);
+    assert_eq!(Stream::new(stream).rest().len(), 1_000_046);
+}
+
+#[test]
+fn input_reaches_a_child_that_has_closed_its_stdout_or_is_slow_to_read() {
+    for url in SOCKETS {
+        let mut server = server(url, "--grace 1m", "exec >&-; report closed; pause; wc -c >&3").start();
+        let mut client = server.client("");
+        client.send("raw");
+        server.side.line();
+        wait_until("it is raw", || server.status()["sessions"][0]["dialect"] == "raw");
+        client.write([vec![b'x'; 300_000], vec![b'\n']].concat());
+        client.eof();
+        wait_until("all is queued", || server.metric("queue_bytes", "to_child") > 230_000.0);
+        server.resume();
+        assert_eq!(server.side.line(), "300005");
+    }
+}
+
+#[test]
+fn a_request_with_no_newline_is_a_whole_websocket_message() {
+    let server = server(SOCKETS[2], "", "serve").start();
+    let mut client = server.client("");
+    client.write(call(1).to_string());
+    assert_eq!(client.receive(), answer(1));
+}
+
+#[test]
+fn a_killed_client_frees_its_session_in_the_middle_of_a_call() {
+    for url in SOCKETS {
+        let mut server = server(url, "--grace 50ms", "read -r _; report read; exec sleep 300").start();
+        let mut client = server.client("");
+        client.send(call(1));
+        server.side.line();
+        drop(client);
+        assert!(server.event("exit")["message"].as_str().unwrap().contains("hung up"));
+    }
+}
+
+#[test]
+fn a_server_under_nohup_outlives_a_hang_up() {
+    let script = format!(
+        r#"trap '' HUP; exec "$PIPEWARD" serve --listen unix:sock {WATCHED} -- sh -c "$PRELUDE serve""#
+    );
+    let server = setup("sh").args(&["-c", &script]).start();
+    server.url();
+    signal(server.pid(), Signal::HUP);
+    let mut client = server.client("");
+    client.send(call(1));
+    assert_eq!(client.receive(), answer(1));
 }

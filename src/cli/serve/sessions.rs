@@ -151,12 +151,9 @@ impl Server {
             life.as_mut().poll(cx)
         })
         .await;
-        {
-            let mut state = self.state.borrow_mut();
-            state.sessions.remove(&number);
-            state.spawn_failed = obituary.cause == ExitCause::SpawnFailed;
-        }
-        driver::part(&driver).await;
+        let mut state = self.state.borrow_mut();
+        state.sessions.remove(&number);
+        state.spawn_failed = obituary.cause == ExitCause::SpawnFailed;
     }
 
     pub fn drain(&self, deadline: Instant) {

@@ -76,6 +76,7 @@ impl Sim {
         let mut served = Link::to_gateway(child, &gateway.hello(), Some(pass()), now).unwrap();
         let line = served.output(now)[0].to_vec();
         served.written(line.len());
+        served.receive(b"\n", now);
         let answer = Greeting::default().look_at(&line).unwrap().unwrap();
         let end = |link| End {
             link,

@@ -135,3 +135,15 @@ fn stderr_is_dropped_and_counted_rather_than_hold_up_data() {
     assert!(dropped > 2 << 20 && came + dropped == (3 << 20) + 1);
     assert_eq!(sim.ends[GATEWAY].received, b"{}\n");
 }
+
+#[test]
+fn a_session_that_its_gateway_never_heard_of_does_not_wait_for_the_window() {
+    let now = std::time::Instant::now();
+    let mut link = Link::to_gateway(settings(), &settings().hello(), Some(pass()), now).unwrap();
+    link.carrier_ended("closed", now);
+    let mut last = now;
+    while let Some(next) = link.review(last).filter(|_| !link.is_over()) {
+        last = next;
+    }
+    assert_eq!(last - now, Duration::from_secs(10));
+}

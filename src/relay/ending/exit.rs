@@ -97,7 +97,7 @@ impl<O: Observer> Relay<O> {
             reason,
             message: format!("{}: {message}", self.books.settings.name),
             // With only the connection gone, nothing is known of the child.
-            exit: Some(exit).filter(|_| !matches!(reason, Reason::Unreachable | Reason::LinkLost)),
+            exit: Some(exit).filter(|_| matches!(reason, Reason::ChildExited | Reason::SpawnFailed)),
         });
         let (diagnosis, before) =
             self.ending.given_up.clone().unwrap_or_else(|| (self.diagnose(now), self.books.unanswered));

@@ -1,6 +1,6 @@
 //! The ends that only a gateway across a connection can come to.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use crate::relay::Direction::{ToChild, ToGateway};
 use crate::relay::lane::Outlet;
@@ -14,7 +14,13 @@ impl<O: Observer> Relay<O> {
     pub fn gateway_gone(&mut self, reason: Option<Reason>, why: &str, now: Instant) {
         self.ending.gateway_lost = reason.map(|reason| self.books.cause(reason, why));
         self.output_abandoned(ToGateway, now);
-        self.stop_child(why, now);
+        // A connection ends with an EOF, which passes as soon as what came before it has.
+        let settings = &self.books.settings;
+        self.stop_child_after(
+            why,
+            if settings.eof_is_goodbye { settings.grace } else { Duration::ZERO },
+            now,
+        );
     }
 
     /// Takes no new work, and stops the child when none is open, or at `deadline`.

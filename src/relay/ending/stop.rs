@@ -47,10 +47,15 @@ impl<O: Observer> Relay<O> {
     }
 
     pub(in crate::relay) fn stop_child(&mut self, why: &str, now: Instant) {
+        self.stop_child_after(why, Duration::ZERO, now);
+    }
+
+    /// What is queued for the child gets at least `patience` to reach it.
+    pub(super) fn stop_child_after(&mut self, why: &str, patience: Duration, now: Instant) {
         if self.ending.stop.is_none() && !self.ending.has_exited() {
             tracing::info!("stopping the child: {why}");
             self.ending.stop_reason = Some(why.into());
-            self.ending.stop = Some((StopStep::CloseStdin, now + LAST_WORDS));
+            self.ending.stop = Some((StopStep::CloseStdin, now + patience.max(LAST_WORDS)));
         }
     }
 

@@ -109,6 +109,7 @@ pub fn settings() -> Settings {
         grace: Duration::from_secs(2),
         exit_with_parent: false,
         eof_is_goodbye: false,
+        child_needs_newline: false,
         answers_show_stderr: true,
         secrets: Vec::new(),
     }

@@ -94,3 +94,11 @@ fn numbered_entries(directory: impl AsRef<Path>) -> io::Result<Vec<i32>> {
     let entries = std::fs::read_dir(directory)?.flatten();
     Ok(entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect())
 }
+
+/// The bytes written to a socket that its peer's system has not acknowledged.
+pub fn unsent_bytes(socket: BorrowedFd<'_>) -> usize {
+    let mut count: libc::c_int = 0;
+    // SAFETY: this request writes one int, to a pointer that is live. If it fails, that stays 0.
+    unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &mut count) };
+    count as usize
+}

@@ -23,6 +23,8 @@ pub struct Encoder {
     /// Only the latest ping has to be answered.
     pong: Option<Vec<u8>>,
     closed: bool,
+    /// Then an unfinished line is what a cut left of a record, and must not pass for a whole one.
+    carries_link: Option<bool>,
     /// Random bytes for masks, fetched many at a time.
     keys: Vec<u8>,
 }
@@ -37,6 +39,7 @@ impl Encoder {
             split_character: Vec::new(),
             pong: None,
             closed: false,
+            carries_link: None,
             keys: Vec::new(),
         }
     }
@@ -66,7 +69,7 @@ impl Encoder {
 
     pub fn close(&mut self, code: u16) {
         if !std::mem::replace(&mut self.closed, true) {
-            if self.fragmented {
+            if self.fragmented && self.carries_link != Some(true) {
                 self.push_text(b"", true);
             }
             self.push(OpCode::Control(Control::Close), true, &code.to_be_bytes());
@@ -102,6 +105,7 @@ impl Encoder {
     /// A receiver must close the connection on text that is not UTF-8. So such bytes become U+FFFD, as they do
     /// in most clients that read a pipe.
     fn push_text(&mut self, piece: &[u8], is_last: bool) {
+        self.carries_link.get_or_insert_with(|| crate::link::is_hello(piece));
         let mut piece = Cow::Borrowed(piece);
         if !self.split_character.is_empty() {
             piece = Cow::Owned([&std::mem::take(&mut self.split_character)[..], &piece].concat());
