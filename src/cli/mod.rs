@@ -1,9 +1,11 @@
 //! The command line, and the wiring of the parts for each command.
 
 mod connect;
+mod exporter;
 mod run;
 mod serve;
 mod stage;
+mod status;
 
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
@@ -13,8 +15,10 @@ use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use self::connect::Connect;
+use self::exporter::Exporter;
 use self::run::Run;
 use self::serve::Serve;
+use self::status::Status;
 use crate::dialect::{self, Failure, Reason};
 use crate::link::{Fault, code};
 use crate::process;
@@ -87,6 +91,20 @@ enum Command {
     /// Relay between pipeward's stdio and a remote end
     #[command(after_help = CONNECT_EXAMPLES, override_usage = "pipeward connect [OPTIONS] URL\n       pipeward connect --link [OPTIONS] -- CMD...", args_override_self = true)]
     Connect(Connect),
+
+    /// Be the one scrape target for all sidecars of this user on this host
+    #[command(
+        after_help = "Examples:\n  pipeward exporter --listen 127.0.0.1:9464",
+        args_override_self = true
+    )]
+    Exporter(Exporter),
+
+    /// Show what each sidecar is doing, the worst first, and which children died lately
+    #[command(
+        after_help = "Examples:\n  pipeward status --watch\n  pipeward status --json | jq .exits",
+        args_override_self = true
+    )]
+    Status(Status),
 }
 
 /// Runs the `pipeward` command line.
@@ -111,6 +129,8 @@ pub fn main() -> ExitCode {
         Ok(Command::Run(run)) => run.main(),
         Ok(Command::Serve(serve)) => serve.main(),
         Ok(Command::Connect(connect)) => connect.main(),
+        Ok(Command::Exporter(exporter)) => exporter.main(),
+        Ok(Command::Status(status)) => status.main(),
         Err(error) => {
             let _ = error.print();
             if error.use_stderr() { OWN_FAILURE.into() } else { ExitCode::SUCCESS }
@@ -124,6 +144,7 @@ fn parse(arguments: Vec<OsString>) -> Result<Command, clap::Error> {
         Command::Run(run) => run.check(),
         Command::Serve(serve) => serve.check(),
         Command::Connect(connect) => connect.check(),
+        Command::Exporter(_) | Command::Status(_) => Ok(()),
     };
     checked.map_err(|text| Cli::command().error(ErrorKind::ArgumentConflict, text))?;
     Ok(command)

@@ -27,7 +27,7 @@ pub fn perform(
     play: impl AsyncFnOnce(&Stage, Signals) -> Result<Status, String>,
 ) -> ExitCode {
     let stderr = Stderr::new();
-    observe::log::init(options.log_level, options.log_format, name, stderr.clone());
+    observe::log::init(options.log.log_level, options.log.log_format, name, stderr.clone());
     let staged = async {
         let signals = Signals::take_over().map_err(cannot_set_up)?;
         let hooks = options.on_event.clone().map(|command| Hooks::new(command, &signals));

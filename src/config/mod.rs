@@ -4,6 +4,7 @@ mod name;
 mod network;
 mod processes;
 mod spill;
+mod state;
 mod units;
 
 use std::ffi::OsString;
@@ -15,9 +16,10 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 pub use self::network::{ConnectOptions, LinkOptions, ServeOptions};
 pub use self::processes::{ChildOptions, StdioOptions};
 use self::spill::SpillOptions;
+pub use self::state::{LogOptions, StateOptions};
 use self::units::Limit;
+pub use self::units::address;
 use crate::dialect;
-use crate::observe::log::{LogFormat, LogLevel};
 use crate::relay::{self, DialectChoice, OnStall, Settings, Timeouts};
 use crate::wire::Framing;
 
@@ -109,13 +111,11 @@ pub struct Options {
     #[arg(long, help_heading = "Watching")]
     pub share_stderr: bool,
 
-    /// How much pipeward itself says on stderr
-    #[arg(long, value_name = "LEVEL", default_value = "warn", help_heading = "Watching")]
-    pub log_level: LogLevel,
+    #[command(flatten)]
+    pub state: StateOptions,
 
-    /// The form of those lines
-    #[arg(long, value_name = "FORMAT", default_value = "text", help_heading = "Watching")]
-    pub log_format: LogFormat,
+    #[command(flatten)]
+    pub log: LogOptions,
 }
 
 fn dialect_choice() -> impl TypedValueParser<Value = DialectChoice> {
@@ -149,7 +149,7 @@ impl Options {
             child_framing: self.child_framing,
             max_to_child: self.max_to_child,
             max_to_gateway: self.max_to_gateway,
-            spill: self.spill.store(),
+            spill: self.spill.store(&self.state),
             max_queue: usize::try_from(self.max_queue).unwrap_or(usize::MAX),
             timeouts: Timeouts {
                 stall: self.stall_timeout.0,

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::state::{StateOptions, default_state_dir};
 use super::units;
 use crate::relay::Store;
 use crate::spill::Directory;
@@ -18,7 +19,7 @@ pub struct SpillOptions {
     #[arg(long, value_name = "ACTION", default_value = "error", help_heading = "Limits")]
     pub on_oversize: OnOversize,
 
-    /// Where `spill` puts its files [default: ~/.local/state/pipeward/spill]
+    /// Where `spill` puts its files [default: `spill` in --state-dir]
     #[arg(long, value_name = "DIR", help_heading = "Limits")]
     pub spill_dir: Option<PathBuf>,
 
@@ -38,19 +39,14 @@ pub enum OnOversize {
 }
 
 impl SpillOptions {
-    pub fn store(&self) -> Option<Arc<dyn Store>> {
+    pub fn store(&self, state: &StateOptions) -> Option<Arc<dyn Store>> {
         (self.on_oversize == OnOversize::Spill).then(|| {
-            let path = self.spill_dir.clone().unwrap_or_else(|| default_state_dir().join("spill"));
+            let path = self
+                .spill_dir
+                .clone()
+                .unwrap_or_else(|| state.directory().unwrap_or_else(default_state_dir).join("spill"));
             Arc::new(Directory::new(&path, self.spill_max, self.spill_expiry)) as _
         })
-    }
-}
-
-/// Where pipeward keeps its files unless told otherwise. Clients strip XDG_STATE_HOME, so it plays no part.
-pub fn default_state_dir() -> PathBuf {
-    match std::env::var_os("HOME").map(PathBuf::from).filter(|home| home.is_absolute()) {
-        Some(home) => home.join(".local/state/pipeward"),
-        None => format!("/tmp/pipeward-{}", rustix::process::geteuid().as_raw()).into(),
     }
 }
 

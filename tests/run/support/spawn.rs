@@ -55,7 +55,7 @@ pub fn setup(program: &str) -> Setup {
     let dir = tempfile::tempdir().unwrap();
     let mut command = Command::new(program);
     command.current_dir(&dir).env_clear().env("PATH", std::env::var_os("PATH").unwrap());
-    command.env("PIPEWARD", env!("CARGO_BIN_EXE_pipeward")).env("PRELUDE", PRELUDE);
+    command.env("HOME", dir.path()).env("PIPEWARD", env!("CARGO_BIN_EXE_pipeward")).env("PRELUDE", PRELUDE);
     Setup { command, dir, wiring: Wiring::Pipes, stdio: [None, None, None] }
 }
 
