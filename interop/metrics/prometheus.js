@@ -1,5 +1,6 @@
 // A real Prometheus on loopback.
-import { spawn } from "node:child_process";
+import assert from "node:assert/strict";
+import { spawn, spawnSync } from "node:child_process";
 import { once } from "node:events";
 import { writeFileSync } from "node:fs";
 import { createServer } from "node:net";
@@ -16,15 +17,26 @@ async function freePort() {
 }
 
 /**
- * Scrapes `target` until the test ends.
- * @param {import("node:test").TestContext} t
- * @param {string} target HOST:PORT
- * @returns {Promise<(query: string) => Promise<number[]>>} Gives the values of an instant query.
+ * Fails unless promtool succeeds, and returns what it printed.
+ * @param {string[]} args
+ * @param {string} [input]
  */
-export async function startPrometheus(t, target) {
+export function promtool(args, input) {
+  const { status, error, stdout, stderr } = spawnSync("promtool", args, { input, encoding: "utf8" });
+  assert.equal(status, 0, String(error ?? stdout + stderr));
+  return stdout;
+}
+
+/** @typedef {{ labels: Record<string, string>, value: number }} Sample */
+
+/**
+ * Runs Prometheus until the test ends.
+ * @param {import("node:test").TestContext} t
+ * @param {Record<string, string>} files prometheus.yml, and the files that it names.
+ */
+export async function startPrometheus(t, files) {
   const cwd = scratch();
-  const job = { job_name: "pipeward", scrape_interval: "1s", static_configs: [{ targets: [target] }] };
-  writeFileSync(join(cwd, "prometheus.yml"), JSON.stringify({ scrape_configs: [job] }));
+  for (const [name, text] of Object.entries(files)) writeFileSync(join(cwd, name), text);
 
   const address = `127.0.0.1:${await freePort()}`;
   const args = [
@@ -46,12 +58,28 @@ export async function startPrometheus(t, target) {
     return log.includes("Server is ready to receive web requests");
   });
 
-  return async (query) => {
-    const response = await fetch(`http://${address}/api/v1/query?${new URLSearchParams({ query })}`);
-    if (!response.ok) throw new Error(`${query}: ${await response.text()}`);
-    const { data } = /** @type {{ data: { result: { value: [number, string] }[] } }} */ (
-      await response.json()
-    );
-    return data.result.map(({ value }) => Number(value[1]));
-  };
+  /**
+   * @param {string} path
+   * @returns {Promise<any>}
+   */
+  async function api(path) {
+    const response = await fetch(`http://${address}/api/v1/${path}`);
+    if (!response.ok) throw new Error(`${decodeURIComponent(path)}: ${await response.text()}`);
+    return /** @type {{ data: unknown }} */ (await response.json()).data;
+  }
+
+  /**
+   * @param {string} query
+   * @returns {Promise<Sample[]>}
+   */
+  async function samples(query) {
+    /** @type {{ result: { metric: Record<string, string>, value: [number, string] }[] }} */
+    const { result } = await api(`query?${new URLSearchParams({ query })}`);
+    return result.map(({ metric, value }) => ({ labels: metric, value: Number(value[1]) }));
+  }
+
+  /** @param {string} query */
+  const values = async (query) => (await samples(query)).map(({ value }) => value);
+
+  return { api, samples, values };
 }

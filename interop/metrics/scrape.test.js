@@ -1,11 +1,10 @@
 // Prometheus's own tools accept the metrics page, and read from it what happened.
 import assert from "node:assert/strict";
-import { spawnSync } from "node:child_process";
 import { test } from "node:test";
 import { V1 } from "../mcp/clients.js";
 import { command, withSession } from "../mcp/session.js";
 import { PATIENCE_MS, until, wrap } from "../support/harness.js";
-import { startPrometheus } from "./prometheus.js";
+import { promtool, startPrometheus } from "./prometheus.js";
 
 const OPTIONS = [
   "--name",
@@ -58,11 +57,12 @@ test("metrics after real calls", { timeout: PATIENCE_MS }, (t) =>
       const input = await (await fetch(url)).text();
       // promtool accepts an empty page.
       assert.match(input, /^pipeward_request_duration_seconds_bucket/m);
-      const { status, error, stderr } = spawnSync("promtool", ["check", "metrics"], { input });
-      assert.equal(status, 0, String(error ?? stderr));
+      promtool(["check", "metrics"], input);
     });
 
-    const query = await startPrometheus(t, target);
+    const job = { job_name: "pipeward", scrape_interval: "1s", static_configs: [{ targets: [target] }] };
+    const config = JSON.stringify({ scrape_configs: [job] });
+    const { values: query } = await startPrometheus(t, { "prometheus.yml": config });
     await until("a scrape has succeeded", async () => (await query("up")).includes(1));
     for (const [name, labels, value] of EXPECTED) {
       await t.test(`${name}{${labels}} is ${value}`, async () => {
