@@ -12,6 +12,7 @@ mod driver;
 mod link;
 mod observe;
 mod process;
+mod registry;
 mod relay;
 mod spill;
 mod sys;

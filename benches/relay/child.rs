@@ -34,9 +34,13 @@ pub fn serve() -> io::Result<()> {
                 output.write_all(br#"{"jsonrpc":"2.0","id":"#)?;
                 output.write_all(id)?;
                 output.write_all(br#","result":{"content":[{"type":"text","text":"hello"#)?;
-                if name == b"large" {
+                if let Some(size) = [(&b"large"[..], LARGE), (b"medium", LARGE / 16)]
+                    .iter()
+                    .find(|(own, _)| *own == name)
+                    .map(|&(_, size)| size)
+                {
                     let chunk = vec![b'x'; CHUNK];
-                    (0..LARGE / CHUNK).try_for_each(|_| output.write_all(&chunk))?;
+                    (0..size / CHUNK).try_for_each(|_| output.write_all(&chunk))?;
                 }
                 output.write_all(b"\"}]}}\n")?;
             }

@@ -2,6 +2,7 @@
 //! with those words in their own or their table's title. It needs socat and websocat on PATH.
 
 mod child;
+mod host;
 mod paths;
 mod rows;
 mod session;
@@ -45,6 +46,10 @@ fn main() {
                 println!("| {}{placement} | {} |", row.title, measure(row, table.paths).join(" | "));
             }
         }
+    }
+    if arguments.iter().all(|word| host::TITLE.contains(word)) {
+        sched_setaffinity(None, &all_cores).expect("setting the cores");
+        host::measure();
     }
 }
 

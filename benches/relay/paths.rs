@@ -1,6 +1,7 @@
 //! The ways from the client to the child that are compared.
 
 use std::net::{TcpListener, TcpStream};
+use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
@@ -20,6 +21,11 @@ pub const STDIO: &[Path] = &[
     path("Direct", "CHILD", ""),
     path("socat", "socat - EXEC:CHILD", ""),
     path("pipeward", "pipeward run --metrics 127.0.0.1:0 --log-level error -- CHILD", ""),
+];
+
+pub const REGISTERING: &[Path] = &[
+    path("Off", "pipeward run --state-dir off -- CHILD", ""),
+    path("Registered", "pipeward run -- CHILD", ""),
 ];
 
 /// websocat splits a line that is longer than its buffer.
@@ -48,6 +54,11 @@ pub const TCP_PAIR: &[Path] = &[
     ),
 ];
 
+/// The sidecars' home, with their state directory in it.
+pub fn home() -> PathBuf {
+    PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join("bench-home")
+}
+
 pub fn spawn(template: &str, address: &str) -> Child {
     let this = std::env::current_exe().expect("this program's path");
     let child =
@@ -62,9 +73,12 @@ pub fn spawn(template: &str, address: &str) -> Child {
     let mut command = Command::new(&words[0]);
     // Cargo's long library path would slow each exec, and pipeward's path has two more of those.
     command.args(&words[1..]).current_dir(this.parent().expect("a directory")).env_remove("LD_LIBRARY_PATH");
+    command.env("HOME", home());
     let spawned = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn();
     spawned.unwrap_or_else(|error| panic!("cannot start {}: {error}", words[0]))
 }
+
+pub const EXPORTER: Path = path("Exporter", "", "pipeward exporter --listen ADDRESS");
 
 pub struct Server {
     process: Child,

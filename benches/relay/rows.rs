@@ -32,22 +32,36 @@ pub struct Table {
 
 pub const TABLES: &[Table] = &[
     Table { title: "stdio", paths: paths::STDIO, rows: STDIO },
-    Table { title: "WebSocket server", paths: paths::WEBSOCKET_SERVER, rows: SOCKET },
-    Table { title: "WebSocket, both ends", paths: paths::WEBSOCKET_PAIR, rows: SOCKET },
+    Table { title: "Registering", paths: paths::REGISTERING, rows: REGISTERING },
+    Table { title: "WebSocket server", paths: paths::WEBSOCKET_SERVER, rows: WEBSOCKET },
+    Table { title: "WebSocket, both ends", paths: paths::WEBSOCKET_PAIR, rows: WEBSOCKET },
     Table { title: "TCP, both ends", paths: paths::TCP_PAIR, rows: SOCKET },
+];
+
+const REGISTERING: &[Row] = &[
+    timed("Start to first answer, ms", 101, start_up),
+    timed("Round trip, µs", 9, round_trip),
+    timed("64 in flight, thousand calls/s", 9, |path| rate(path, 0)),
+];
+
+/// A result of 64 MiB takes websocat too long to repeat.
+const WEBSOCKET: &[Row] = &[
+    timed("Round trip, µs", 9, round_trip),
+    timed("64 in flight, thousand calls/s", 5, |path| rate(path, 0)),
+    timed("4 MiB result, ms", 5, |path| result(path, "medium")),
 ];
 
 const SOCKET: &[Row] = &[
     timed("Round trip, µs", 9, round_trip),
     timed("64 in flight, thousand calls/s", 5, |path| rate(path, 0)),
-    timed("64 MiB result, ms", 5, large_result),
+    timed("64 MiB result, ms", 5, |path| result(path, "large")),
 ];
 
 const STDIO: &[Row] = &[
     timed("Round trip, µs", 9, round_trip),
     timed("64 in flight, thousand calls/s", 9, |path| rate(path, 0)),
     timed("64 in flight beside 100,000 open, thousand calls/s", 5, |path| rate(path, 100_000)),
-    timed("64 MiB result, ms", 9, large_result),
+    timed("64 MiB result, ms", 9, |path| result(path, "large")),
     plain("Start to first answer, ms", 41, start_up),
     plain("Memory at the peak of a 64 MiB result, MiB", 3, |path| after_large(path, "VmHWM")),
     plain("Memory just after it, MiB", 3, |path| after_large(path, "VmRSS")),
@@ -84,9 +98,9 @@ fn rate(path: Path, left_open: usize) -> Option<f64> {
     Some(CALLS as f64 / elapsed / 1000.0)
 }
 
-fn large_result(path: Path) -> Option<f64> {
+fn result(path: Path, size: &str) -> Option<f64> {
     let mut session = Session::ready(path);
-    Some(seconds(|| assert!(session.call("large") > LARGE)) * 1000.0)
+    Some(seconds(|| assert!(session.call(size) > LARGE / 16)) * 1000.0)
 }
 
 fn start_up(path: Path) -> Option<f64> {
@@ -144,6 +158,6 @@ fn wake_ups(path: Path) -> Option<f64> {
         sleep(Duration::from_millis(after));
         total(&session, path, "status", "voluntary_ctxt_switches")
     };
-    let before = switches(200);
+    let before = switches(500);
     Some(switches(2000) - before)
 }

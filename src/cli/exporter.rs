@@ -1,8 +1,13 @@
 //! `pipeward exporter`: the registry as one scrape target.
 
+use std::cell::RefCell;
 use std::process::ExitCode;
 
+use super::stage::{on_one_thread, unless_signalled};
 use crate::config::{self, LogOptions, StateOptions};
+use crate::observe::{self, Page};
+use crate::registry::{Folder, Survey};
+use crate::sys::Status;
 
 #[derive(Debug, clap::Args)]
 pub struct Exporter {
@@ -17,6 +22,60 @@ pub struct Exporter {
 
 impl Exporter {
     pub fn main(&self) -> ExitCode {
-        super::OWN_FAILURE.into()
+        on_one_thread(&self.log, "exporter", false, async |_, mut signals| {
+            let folder =
+                Folder::of_this_host(&self.state.directory().ok_or("the exporter needs a --state-dir")?);
+            let listener = tokio::net::TcpListener::bind(&self.listen).await;
+            let listener = listener.map_err(|error| format!("cannot listen on {}: {error}", self.listen))?;
+            let scraper = Scraper { folder, warned_of: RefCell::default() };
+            // So that a wrong directory is told of at once.
+            let _ = scraper.survey();
+            let _ =
+                unless_signalled(&mut signals, observe::serve_on(listener, move |path| scraper.page(path)))
+                    .await;
+            Ok(Status::Code(0))
+        })
+    }
+}
+
+struct Scraper {
+    folder: Folder,
+    /// What was wrong at the last scrape.
+    warned_of: RefCell<Vec<String>>,
+}
+
+impl Scraper {
+    fn page(&self, path: &str) -> Option<Page> {
+        let of_survey = |page: fn(&Survey) -> Page| {
+            self.survey().map_or_else(|why| Page::verdict(false, why), |survey| page(&survey))
+        };
+        Some(match path {
+            // A stalled child is no reason to restart the exporter.
+            "/healthz" => Page::verdict(true, "ok"),
+            "/readyz" => of_survey(|_| Page::verdict(true, "ok")),
+            "/metrics" => {
+                of_survey(|survey| observe::metrics_page(&survey.transports, Some(survey.unreadable.len())))
+            }
+            "/status" => of_survey(Page::json),
+            _ => return None,
+        })
+    }
+
+    /// A registry that cannot be read fails the scrape, since an empty page would look like a quiet host.
+    fn survey(&self) -> Result<Survey, String> {
+        let survey = Survey::take(&self.folder)
+            .map_err(|error| format!("cannot read {}: {error}", self.folder.root().display()));
+        let troubles = match &survey {
+            Ok(survey) => {
+                survey.unreadable.iter().map(|why| format!("left out a state file: {why}")).collect()
+            }
+            Err(why) => vec![why.clone()],
+        };
+        let before = self.warned_of.replace(troubles.clone());
+        troubles
+            .iter()
+            .filter(|trouble| !before.contains(trouble))
+            .for_each(|trouble| tracing::warn!("{trouble}"));
+        survey
     }
 }

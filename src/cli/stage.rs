@@ -8,36 +8,54 @@ use std::rc::Rc;
 use std::task::Poll;
 
 use super::OWN_FAILURE;
-use crate::config::Options;
+use crate::config::{LogOptions, Options};
 use crate::driver::{self, Driver};
-use crate::observe::{self, Hook, Hub, Page, Stderr};
+use crate::observe::{self, Hook, Hub, Page, Reading, Stderr};
 use crate::process::{Hooks, Notice, Signals, Sweep};
+use crate::registry::{self, Folder, Publisher};
 use crate::sys::{self, Status};
 
 pub struct Stage {
     pub hub: Rc<Hub>,
     pub hooks: Option<Hooks>,
+    publisher: Option<Rc<Publisher>>,
 }
 
-/// Runs `play` on one thread, and ends the process as it says. Its error is pipeward's own failure.
+/// Runs `play` with all that watches a relay.
 pub fn perform(
     options: &Options,
     name: &str,
     signal_exit_code: bool,
     play: impl AsyncFnOnce(&Stage, Signals) -> Result<Status, String>,
 ) -> ExitCode {
-    let stderr = Stderr::new();
-    observe::log::init(options.log.log_level, options.log.log_format, name, stderr.clone());
-    let staged = async {
-        let signals = Signals::take_over().map_err(cannot_set_up)?;
+    on_one_thread(&options.log, name, signal_exit_code, async |stderr, signals| {
         let hooks = options.on_event.clone().map(|command| Hooks::new(command, &signals));
         let hook =
             hooks.clone().map(|hooks| Box::new(move |event, is_last| hooks.send(event, is_last)) as Hook);
         let hub = Hub::new(name, options.journal.as_deref(), hook, options.share_stderr, stderr.clone());
-        let outcome = play(&Stage { hub: hub.clone(), hooks }, signals).await;
-        hub.flush();
+        let publisher =
+            options.state.directory().and_then(|path| Publisher::start(Folder::of_this_host(&path)));
+        let stage = Stage { hub, hooks, publisher };
+        let outcome = play(&stage, signals).await;
+        // One that never got as far as a relay has nothing to tell.
+        if let Some(publisher) = stage.publisher.as_ref().filter(|_| stage.hub.on_exit.get().is_some()) {
+            publisher.finish(&stage.hub);
+        }
+        stage.hub.flush();
         outcome
-    };
+    })
+}
+
+/// Runs `play`, and ends the process as it says. Its error is pipeward's own failure.
+pub fn on_one_thread(
+    log: &LogOptions,
+    name: &str,
+    signal_exit_code: bool,
+    play: impl AsyncFnOnce(&Stderr, Signals) -> Result<Status, String>,
+) -> ExitCode {
+    let stderr = Stderr::new();
+    observe::log::init(log.log_level, log.log_format, name, stderr.clone());
+    let staged = async { play(&stderr, Signals::take_over().map_err(cannot_set_up)?).await };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build_local(Default::default());
     let outcome = runtime.map_err(cannot_set_up).and_then(|runtime| {
         let outcome = runtime.block_on(staged);
@@ -84,6 +102,14 @@ pub async fn unless_signalled<T>(signals: &mut Signals, work: impl Future<Output
 }
 
 impl Stage {
+    /// Has the relays that `read` looks at shown in the registry.
+    pub fn register(&self, read: impl Fn(bool) -> Vec<Reading> + 'static) {
+        if let Some(publisher) = self.publisher.clone() {
+            tokio::task::spawn_local(registry::publish(publisher.clone(), self.hub.clone(), read));
+            self.hub.on_exit.get_or_init(|| Box::new(move |hub| publisher.save(hub, false)));
+        }
+    }
+
     /// Sees the process's one relay through, and then waits for `last`.
     pub async fn relay(
         &self,
@@ -93,6 +119,8 @@ impl Stage {
         last: impl Future<Output = ()>,
     ) -> Result<Status, String> {
         let driver = Rc::new(RefCell::new(driver));
+        let watched = driver.clone();
+        self.register(move |with_usage| vec![watched.borrow_mut().reading(with_usage)]);
         if let Some(address) = options.metrics.clone() {
             let (driver, hub) = (driver.clone(), self.hub.clone());
             tokio::task::spawn_local(observe::serve(address, move |path| {

@@ -5,8 +5,10 @@ mod results;
 
 use std::sync::LazyLock;
 
-use super::{Class, Dialect, Direction, Effect, Heading, Kind, Meaning, Profile, Refusal, Spilled, rpc};
-use crate::wire::{Envelope, Fields, JSONRPC, METHOD, Node, watch};
+use super::{
+    Class, Dialect, Direction, Effect, Heading, Kind, Meaning, Profile, Refusal, Spilled, ToolResult, rpc,
+};
+use crate::wire::{Envelope, Fields, JSONRPC, METHOD, Node, Value, watch};
 
 watch! {
     LEGACY_VERSION = ["params", "protocolVersion"];
@@ -17,6 +19,9 @@ watch! {
     OFFERED_TOKEN = ["params", "_meta", "progressToken"];
     TOKEN = ["params", "progressToken"];
     REQUEST_ID = ["params", "requestId"];
+    NAME = ["params", "name"];
+    IS_ERROR = ["result", "isError"];
+    RESULT_TYPE = ["result", "resultType"];
 }
 
 pub static PROFILE: Profile = Profile {
@@ -73,7 +78,10 @@ impl Dialect for Mcp {
             (Direction::ToChild, Kind::Request, b"subscriptions/listen")
             | (Direction::ToGateway, Kind::Request, b"ping") => meaning.class = Class::Standing,
             (Direction::ToChild, Kind::Request, b"tasks/result") => meaning.class = Class::Unhurried,
-            (Direction::ToChild, Kind::Request, _) => meaning.topic = envelope.get(OFFERED_TOKEN),
+            (Direction::ToChild, Kind::Request, method) => {
+                meaning.topic = envelope.get(OFFERED_TOKEN);
+                meaning.tool = (method == b"tools/call").then(|| envelope.get(NAME).unwrap_or(Value::NULL));
+            }
             (_, Kind::Notification, b"notifications/cancelled") => {
                 meaning.effects.extend(envelope.get(REQUEST_ID).map(Effect::Cancel))
             }
@@ -88,6 +96,14 @@ impl Dialect for Mcp {
 
     fn shorten(&self, message: &mut Node, spilled: &Spilled<'_>, room: usize) -> Result<(), Refusal> {
         results::shorten(message, spilled, room)
+    }
+
+    fn tool_result(&self, answer: &Envelope<'_>) -> ToolResult {
+        match () {
+            () if answer.get(IS_ERROR) == Some(Value::TRUE) => ToolResult::Error,
+            () if answer.text(RESULT_TYPE).as_deref() == Some(b"input_required") => ToolResult::Interim,
+            () => ToolResult::Fine,
+        }
     }
 
     fn cancel(&self, id: &[u8], method: &[u8], why: &str) -> Option<Vec<u8>> {

@@ -67,6 +67,8 @@ pub struct Meaning<'a> {
     pub topic: Option<Value<'a>>,
     /// For a request, what sort of work it is.
     pub class: Class,
+    /// For a request, the name of the tool that it calls.
+    pub tool: Option<Value<'a>>,
     pub effects: SmallVec<[Effect<'a>; 2]>,
 }
 
@@ -102,4 +104,13 @@ pub enum Effect<'a> {
     Tool(Value<'a>, bool),
     /// Whether work goes on in the background. It also counts as progress of that work.
     Background(bool),
+}
+
+/// What the result of a tool call says.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ToolResult {
+    Fine,
+    Error,
+    /// The call will be made again, with more input.
+    Interim,
 }

@@ -18,7 +18,7 @@ mod shorten;
 use std::sync::LazyLock;
 
 pub use self::failure::{Exit, Failure, Reason, Turn};
-pub use self::meaning::{Class, Direction, Effect, Heading, Kind, Meaning, SOLE_TOPIC};
+pub use self::meaning::{Class, Direction, Effect, Heading, Kind, Meaning, SOLE_TOPIC, ToolResult};
 pub(crate) use self::named::named_enum;
 pub use self::recent::Recent;
 use self::shorten::Refusal;
@@ -83,6 +83,11 @@ pub trait Dialect {
     /// Called once for each message, in order.
     fn meaning<'a>(&mut self, _: Direction, _: &Envelope<'a>, _: &Heading<'a>) -> Meaning<'a> {
         Meaning::default()
+    }
+
+    /// Asked only of the answer to a request that named a tool.
+    fn tool_result(&self, _: &Envelope<'_>) -> ToolResult {
+        ToolResult::Fine
     }
 
     fn fail_request(&self, id: &[u8], failure: &Failure<'_>) -> Vec<u8> {

@@ -105,6 +105,8 @@ impl Driver {
             self.remote.end().into_iter().for_each(|end| end.withhold_eof());
         }
         self.stderr.drain(&mut self.relay);
+        // The guardian has the CPU time of all that it has reaped, until the sweep.
+        self.reading(true);
         self.relay.observer().finish();
         let failed = match obituary.failed {
             0 => String::new(),

@@ -120,9 +120,14 @@ impl Driver {
     pub fn reading(&mut self, with_usage: bool) -> Reading {
         let (snapshot, child) = (self.relay.snapshot(Instant::now()), self.child.as_ref());
         let usage = if with_usage { usage_of(&self.child, &self.remote) } else { Usage::default() };
-        let reading =
-            Reading { snapshot, usage, child_pid: child.and_then(Child::pid), link: self.remote.health() };
-        self.relay.observer().absorb(reading)
+        let reading = Reading {
+            session: None,
+            snapshot,
+            usage,
+            child_pid: child.and_then(Child::pid),
+            link: self.remote.health(),
+        };
+        self.relay.observer().absorb(reading, with_usage)
     }
 
     /// Forwards signals, and reaps.

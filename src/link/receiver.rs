@@ -5,10 +5,9 @@ use std::io::Read;
 use std::time::{Duration, Instant};
 
 use base64::Engine;
-use base64::engine::general_purpose::STANDARD;
 
 use super::fault::{Fault, code};
-use super::record::Chunk;
+use super::record::{BASE64, Chunk};
 
 /// The most that arrives before it is acknowledged.
 const MAX_ACK_STEP: usize = 128 << 10;
@@ -160,7 +159,7 @@ impl Receiver {
     /// Returns the chunk's bytes if they are stderr.
     pub fn take_chunk(&mut self, chunk: &Chunk<'_>) -> Result<Option<Vec<u8>>, Fault> {
         self.decoded.clear();
-        let is_base64 = STANDARD.decode_vec(chunk.data.as_bytes(), &mut self.decoded).is_ok();
+        let is_base64 = BASE64.decode_vec(chunk.data.as_bytes(), &mut self.decoded).is_ok();
         if !is_base64 || crc32fast::hash(&self.decoded) != chunk.crc {
             return Err(Fault::new(
                 code::CORRUPT,

@@ -10,6 +10,13 @@ use super::fault::{Fault, code};
 
 pub const VERSION: u64 = 1;
 const PREFIX: &str = "pipeward/";
+pub const CHUNK_START: &str = r#"{"jsonrpc":"2.0","method":"pipeward/chunk","params":{"seq":"#;
+
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+pub static BASE64: std::sync::LazyLock<base64::engine::Simd> =
+    std::sync::LazyLock::new(|| base64::engine::Simd::standard(base64::engine::general_purpose::PAD));
+#[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+pub use base64::engine::general_purpose::STANDARD as BASE64;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -148,6 +155,9 @@ pub fn is_plain(line: &[u8]) -> bool {
 /// `None` if the line is not a JSON object or array.
 pub fn read(line: &[u8]) -> Option<Result<Record<'_>, Fault>> {
     let text = str::from_utf8(line).ok()?;
+    if let Some(chunk) = read_own_chunk(text) {
+        return Some(Ok(chunk));
+    }
     let first = *line.trim_ascii_start().first().filter(|first| b"{[".contains(first))?;
     let Some(json) = (first == b'{').then(|| serde_json::from_str::<Notification<'_>>(text).ok()).flatten()
     else {
@@ -157,6 +167,17 @@ pub fn read(line: &[u8]) -> Option<Result<Record<'_>, Fault>> {
         Some(kind) => read_params(kind, json.params.map_or("{}", RawValue::get)),
         None => Ok(Record::Plain),
     })
+}
+
+/// A chunk of data exactly as pipeward writes it, which spares three passes over nearly all bytes of a large message.
+fn read_own_chunk(text: &str) -> Option<Record<'_>> {
+    let (seq, rest) = text.strip_prefix(CHUNK_START)?.split_once(',')?;
+    let (crc, rest) = rest.strip_prefix(r#""crc":"#)?.split_once(',')?;
+    let data = rest.strip_prefix(r#""data":""#)?.strip_suffix(r#""}}"#)?;
+    let chunk = Chunk { crc: crc.parse().ok()?, data: data.into(), stream: None, dropped: 0 };
+    memchr::memchr2(b'"', b'\\', data.as_bytes())
+        .is_none()
+        .then_some(Record::Counted(seq.parse().ok()?, Counted::Chunk(chunk)))
 }
 
 fn read_params<'a>(kind: &str, params: &'a str) -> Result<Record<'a>, Fault> {

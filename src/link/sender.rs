@@ -3,12 +3,11 @@
 use std::collections::VecDeque;
 
 use base64::Engine;
-use base64::engine::general_purpose::STANDARD;
 use bytes::{Buf, BytesMut};
 
 use super::MAX_WINDOW;
 use super::fault::{Fault, code};
-use super::record;
+use super::record::{self, BASE64};
 
 /// Data is taken only this far ahead of the carrier, so that a signal waits behind little.
 const MAX_UNWRITTEN: usize = 128 << 10;
@@ -211,14 +210,12 @@ impl Sender {
             _ => String::new(),
         };
         let (seq, crc, start) = (self.next_seq(), crc32fast::hash(data), self.kept.len());
-        let head = format!(
-            r#"{{"jsonrpc":"2.0","method":"pipeward/chunk","params":{{"seq":{seq},"crc":{crc},{stream}"data":""#
-        );
+        let head = format!(r#"{}{seq},"crc":{crc},{stream}"data":""#, record::CHUNK_START);
         self.kept.extend_from_slice(head.as_bytes());
         let at = self.kept.len();
         self.kept.resize(at + data.len().div_ceil(3) * 4, 0);
         // The room was just made.
-        let _ = STANDARD.encode_slice(data, &mut self.kept[at..]);
+        let _ = BASE64.encode_slice(data, &mut self.kept[at..]);
         self.kept.extend_from_slice(b"\"}}\n");
         self.chunks += u64::from(budget == Budget::Data);
         self.note(self.kept.len() - start, budget);

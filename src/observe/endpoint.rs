@@ -1,4 +1,4 @@
-//! The HTTP server behind `--metrics`.
+//! The HTTP server behind `--metrics` and `exporter`.
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
@@ -37,7 +37,7 @@ impl Page {
         Self { ok, content_type: "text/plain; charset=utf-8", body: format!("{text}\n") }
     }
 
-    pub(super) fn json(record: &impl serde::Serialize) -> Self {
+    pub fn json(record: &impl serde::Serialize) -> Self {
         let body = String::from_utf8_lossy(&super::record::to_line(record)).into_owned();
         Self { ok: true, content_type: "application/json", body }
     }
@@ -45,7 +45,12 @@ impl Page {
 
 /// Serves what `pages` returns for each path. It runs until dropped, or warns and ends.
 pub async fn serve(address: String, pages: impl Fn(&str) -> Option<Page> + 'static) {
-    let Some(listener) = bind(&address).await else { return };
+    if let Some(listener) = bind(&address).await {
+        serve_on(listener, pages).await
+    }
+}
+
+pub async fn serve_on(listener: TcpListener, pages: impl Fn(&str) -> Option<Page> + 'static) {
     if let Ok(address) = listener.local_addr() {
         tracing::info!("serving metrics on http://{address}/metrics");
     }

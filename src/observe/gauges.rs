@@ -8,6 +8,7 @@ use crate::sys::Usage;
 
 #[derive(Clone, Debug)]
 pub struct Reading {
+    pub session: Option<u64>,
     pub snapshot: Snapshot,
     pub usage: Usage,
     pub child_pid: Option<i32>,

@@ -1,205 +1,152 @@
-//! The metrics, built from the tally when someone asks for them.
+//! Every metric: what it is called and means, and where its values come from.
 
-use prometheus::TextEncoder;
-use prometheus::proto::{self, LabelPair, Metric, MetricFamily, MetricType};
+use std::sync::LazyLock;
+use std::time::Duration;
 
 use super::gauges::Gauges;
-use super::tally::{BUCKETS_MS, Histogram, Tally};
-use crate::relay::{Direction, Dropped, ExitCause, Kind, Reason, StallCause, State};
+use super::samples::Samples;
+use super::samples::Sort::{self, Counter, Latest, Level, Worst};
+use super::tally::{BUCKETS_MS, Tally};
+use crate::relay::{Both, Direction, Dropped, ExitCause, Kind, Outcome, Reason, StallCause, State};
 
-pub fn render(transport: &str, tally: &Tally, gauges: &Gauges) -> String {
-    let mut page = Families { transport, families: Vec::new() };
+pub const DURATIONS: &str = "request_duration_seconds";
+pub const DURATIONS_HELP: &str = "Time from a request of the gateway to its answer.";
+/// Each holds those above the bound before. `le` is in milliseconds, or `inf`.
+pub const DURATION_BUCKETS: &str = "request_duration_seconds_bucket";
+pub const DURATION_SUMS: &str = "request_duration_seconds_sum";
+pub const MEMORY: &str = "child_memory_bytes";
+pub const SIDECARS: &str = "sidecars";
+pub const SIDECARS_KILLED: &str = "sidecars_killed_total";
 
-    page.begin("children", MetricType::GAUGE, "Children in each state.");
-    for state in State::ALL {
-        page.add(&[("state", state.as_str())], gauges.children[state as usize] as f64);
-    }
-    page.begin("requests_in_flight", MetricType::GAUGE, "Requests and turns of the gateway that are open.");
-    page.add(&[], gauges.in_flight as f64);
-    page.begin(
-        "progress_age_seconds",
-        MetricType::GAUGE,
-        "Time without progress of the most starved open work.",
-    );
-    page.add(&[], gauges.progress_age.as_secs_f64());
-    page.begin("stalls_total", MetricType::COUNTER, "Times that the child became stalled.");
-    for cause in StallCause::ALL {
-        page.add(&[("cause", cause.as_str())], tally.stalls[cause as usize] as f64);
-    }
-    page.begin("child_cpu_seconds_total", MetricType::COUNTER, "CPU time of the child's tree.");
-    page.add(&[], tally.cpu.as_secs_f64());
-    page.begin("child_memory_bytes", MetricType::GAUGE, "Resident memory of the child's tree.");
-    page.add(&[], gauges.memory as f64);
+type Read = fn(&Tally, &Gauges) -> Vec<u64>;
 
-    page.begin("messages_total", MetricType::COUNTER, "Messages written, pipeward's own included.");
-    for direction in Direction::ALL {
-        for kind in Kind::ALL {
-            page.add(
-                &[("direction", direction.as_str()), ("kind", kind.as_str())],
-                tally.messages[direction][kind as usize] as f64,
-            );
-        }
-    }
-    page.begin("dropped_messages_total", MetricType::COUNTER, "Messages that were read and not passed on.");
-    for direction in Direction::ALL {
-        for cause in Dropped::ALL {
-            page.add(
-                &[("direction", direction.as_str()), ("cause", cause.as_str())],
-                tally.dropped[direction][cause as usize] as f64,
-            );
-        }
-    }
-    page.begin("bytes_total", MetricType::COUNTER, "Bytes written.");
-    page.add_directions(|direction| tally.bytes[direction] as f64);
-
-    page.begin(
-        "request_duration_seconds",
-        MetricType::HISTOGRAM,
-        "Time from a request of the gateway to its answer.",
-    );
-    for (method, histogram) in tally.durations.sorted() {
-        page.add_histogram(&[("method", method)], histogram);
-    }
-    page.begin("failures_total", MetricType::COUNTER, "Requests that pipeward answered with an error.");
-    for reason in Reason::ALL {
-        page.add(&[("reason", reason.as_str())], tally.failures[reason as usize] as f64);
-    }
-    page.begin("child_exits_total", MetricType::COUNTER, "Children that ended.");
-    for cause in ExitCause::ALL {
-        page.add(&[("cause", cause.as_str())], tally.exits[cause as usize] as f64);
-    }
-    page.begin(
-        "epipe_total",
-        MetricType::COUNTER,
-        "Messages from the gateway that found the child's stdin closed.",
-    );
-    page.add(&[], tally.epipe as f64);
-    page.begin(
-        "diverted_lines_total",
-        MetricType::COUNTER,
-        "Lines of the child's stdout that were moved to stderr.",
-    );
-    page.add(&[], tally.diverted_lines as f64);
-
-    page.begin("queue_bytes", MetricType::GAUGE, "Bytes waiting to be written.");
-    page.add_directions(|direction| gauges.queue_bytes[direction as usize] as f64);
-    page.begin(
-        "backpressure_seconds_total",
-        MetricType::COUNTER,
-        "Time for which a full queue kept pipeward from reading.",
-    );
-    page.add_directions(|direction| tally.backpressure[direction].as_secs_f64());
-
-    page.begin("refused_connections_total", MetricType::COUNTER, "Connections that got no session.");
-    for (cause, &count) in &tally.refusals {
-        page.add(&[("cause", cause)], count as f64);
-    }
-    add_link(&mut page, tally, gauges);
-
-    page.families.retain(|family| !family.get_metric().is_empty());
-    TextEncoder::new().encode_to_string(&page.families).unwrap_or_default()
+pub struct Metric {
+    pub name: &'static str,
+    pub sort: Sort,
+    pub help: &'static str,
+    /// The series that are there even at 0.
+    pub series: Vec<String>,
+    /// A value for each of those. `None` for what only the exporter knows.
+    pub read: Option<Read>,
 }
 
-fn add_link(page: &mut Families<'_>, tally: &Tally, gauges: &Gauges) {
-    page.begin("links", MetricType::GAUGE, "Sessions of the link, by whether they have a connection.");
-    page.add(&[("state", "up")], gauges.links_up as f64);
-    page.add(&[("state", "down")], gauges.links_down as f64);
-    page.begin("chunks_total", MetricType::COUNTER, "Chunks of data sent or received over the link.");
-    page.add_directions(|direction| tally.chunks[direction] as f64);
-    for (name, help, count) in [
-        ("link_resumes_total", "Times that the link came back.", tally.link_resumes),
-        ("link_losses_total", "Sessions of the link that were given up.", tally.link_losses),
-        (
-            "link_stderr_dropped_bytes_total",
-            "The child's stderr that the link had no room for.",
-            tally.link_stderr_dropped,
-        ),
-    ] {
-        page.begin(name, MetricType::COUNTER, help);
-        page.add(&[], count as f64);
-    }
-    for (name, help, time) in [
-        (
-            "link_round_trip_seconds",
-            "The last heartbeat's round trip, on the slowest link.",
-            gauges.round_trip,
-        ),
-        (
-            "scheduling_delay_seconds",
-            "The longest that this process was late for a recent heartbeat.",
-            gauges.delay,
-        ),
-        (
-            "link_peer_delay_seconds",
-            "The longest that another end says it was late for a recent heartbeat.",
-            gauges.peer_delay,
-        ),
-    ] {
-        page.begin(name, MetricType::GAUGE, help);
-        page.add(&[], time.as_secs_f64());
-    }
+fn series<T: Copy>(label: &str, values: &[T], text: fn(T) -> &'static str) -> Vec<String> {
+    values.iter().map(|&value| format!("{label}={}", text(value))).collect()
 }
 
-struct Families<'a> {
-    transport: &'a str,
-    families: Vec<MetricFamily>,
+fn directions() -> Vec<String> {
+    series("direction", &Direction::ALL, Direction::as_str)
 }
 
-impl Families<'_> {
-    /// Starts the family that the next samples belong to.
-    fn begin(&mut self, name: &str, kind: MetricType, help: &str) {
-        let mut family = MetricFamily::default();
-        family.set_name(format!("pipeward_{name}"));
-        family.set_field_type(kind);
-        family.set_help(help.into());
-        self.families.push(family);
-    }
+fn in_each_direction(others: &[String]) -> Vec<String> {
+    directions().iter().flat_map(|first| others.iter().map(move |other| format!("{first},{other}"))).collect()
+}
 
-    fn add(&mut self, labels: &[(&str, &str)], value: f64) {
-        // The encoder reads whichever of the two the family's type names.
-        let (mut counter, mut gauge) = (proto::Counter::default(), proto::Gauge::default());
-        counter.set_value(value);
-        gauge.set_value(value);
-        let mut metric = Metric::from_gauge(gauge);
-        metric.set_counter(counter);
-        self.push(labels, metric);
-    }
+fn micros(time: Duration) -> u64 {
+    time.as_micros().try_into().unwrap_or(u64::MAX)
+}
 
-    fn add_directions(&mut self, value: impl Fn(Direction) -> f64) {
-        for direction in Direction::ALL {
-            self.add(&[("direction", direction.as_str())], value(direction));
+fn flat<const N: usize>(counts: &Both<[u64; N]>) -> Vec<u64> {
+    counts.0.concat()
+}
+
+#[rustfmt::skip]
+pub static METRICS: LazyLock<Vec<Metric>> = LazyLock::new(|| {
+    let metric = |name, sort, help, series, read: Read| Metric { name, sort, help, series, read: Some(read) };
+    let single = |name, sort, help, read| metric(name, sort, help, vec![String::new()], read);
+    let named = |label, values: &[&'static str]| series(label, values, |text| text);
+    let exits = || series("cause", &ExitCause::ALL, ExitCause::as_str);
+    vec![
+        metric("children", Level, "Children in each state.",
+            series("state", &State::ALL, State::as_str), |_, now| now.children.into()),
+        single("requests_in_flight", Level, "Requests and turns of the gateway that are open.",
+            |_, now| vec![now.in_flight as u64]),
+        single("progress_age_seconds", Worst, "Time without progress of the most starved open work.",
+            |_, now| vec![micros(now.progress_age)]),
+        metric("stalls_total", Counter, "Times that the child became stalled.",
+            series("cause", &StallCause::ALL, StallCause::as_str), |tally, _| tally.stalls.into()),
+        single("child_cpu_seconds_total", Counter, "CPU time of the child's tree.",
+            |tally, _| vec![micros(tally.cpu)]),
+        single(MEMORY, Level, "Resident memory of the child's tree.",
+            |_, now| vec![now.memory]),
+        metric("messages_total", Counter, "Messages written, pipeward's own included.",
+            in_each_direction(&series("kind", &Kind::ALL, Kind::as_str)), |tally, _| flat(&tally.messages)),
+        metric("dropped_messages_total", Counter, "Messages that were read and not passed on.",
+            in_each_direction(&series("cause", &Dropped::ALL, Dropped::as_str)), |tally, _| flat(&tally.dropped)),
+        metric("bytes_total", Counter, "Bytes written.",
+            directions(), |tally, _| tally.bytes.0.into()),
+        metric(TOOL_CALLS, Counter, "MCP tool calls that have ended.",
+            Vec::new(), |_, _| Vec::new()),
+        metric("failures_total", Counter, "Requests that pipeward answered with an error.",
+            series("reason", &Reason::ALL, Reason::as_str), |tally, _| tally.failures.into()),
+        metric("child_exits_total", Counter, "Children that ended.",
+            exits(), |tally, _| tally.exits.into()),
+        metric("last_exit_timestamp_seconds", Latest, "When a child last ended, or 0.",
+            exits(), |tally, _| tally.last_exits.map(micros).into()),
+        single("epipe_total", Counter, "Messages from the gateway that found the child's stdin closed.",
+            |tally, _| vec![tally.epipe]),
+        single("diverted_lines_total", Counter, "Lines of the child's stdout that were moved to stderr.",
+            |tally, _| vec![tally.diverted_lines]),
+        metric("queue_bytes", Level, "Bytes waiting to be written.",
+            directions(), |_, now| now.queue_bytes.map(|bytes| bytes as u64).into()),
+        metric("backpressure_seconds_total", Counter, "Time for which a full queue kept pipeward from reading.",
+            directions(), |tally, _| tally.backpressure.0.map(micros).into()),
+        metric("refused_connections_total", Counter, "Connections that got no session.",
+            named("cause", &REFUSALS), |tally, _| REFUSALS.map(|cause| tally.refusals.get(cause).copied().unwrap_or(0)).into()),
+        metric("links", Level, "Sessions of the link, by whether they have a connection.",
+            named("state", &["up", "down"]), |_, now| vec![now.links_up, now.links_down]),
+        metric("chunks_total", Counter, "Chunks of data sent or received over the link.",
+            directions(), |tally, _| tally.chunks.0.into()),
+        single("link_resumes_total", Counter, "Times that the link came back.",
+            |tally, _| vec![tally.link_resumes]),
+        single("link_losses_total", Counter, "Sessions of the link that were given up.",
+            |tally, _| vec![tally.link_losses]),
+        single("link_stderr_dropped_bytes_total", Counter, "The child's stderr that the link had no room for.",
+            |tally, _| vec![tally.link_stderr_dropped]),
+        single("link_round_trip_seconds", Worst, "The last heartbeat's round trip, on the slowest link.",
+            |_, now| vec![micros(now.round_trip)]),
+        single("scheduling_delay_seconds", Worst, "The longest that pipeward was late for a recent heartbeat.",
+            |_, now| vec![micros(now.delay)]),
+        single("link_peer_delay_seconds", Worst, "The longest that another end says it was late for a recent heartbeat.",
+            |_, now| vec![micros(now.peer_delay)]),
+        Metric { name: SIDECARS, sort: Level, help: "Sidecars that have not ended.",
+            series: named("state", &["running", "frozen"]), read: None },
+        Metric { name: SIDECARS_KILLED, sort: Counter, help: "Sidecars that ended without saying so.",
+            series: vec![String::new()], read: None },
+    ]
+});
+
+const TOOL_CALLS: &str = "tool_calls_total";
+const REFUSALS: [&str; 5] = ["unauthorized", "origin", "overloaded", "handshake", "resume"];
+
+/// The series that are there at 0 because `labels` is, so that a tool's first error is a rise.
+pub fn siblings(name: &str, labels: &str) -> Vec<String> {
+    let tool = labels.split_once(',').filter(|_| name == TOOL_CALLS).map(|(tool, _)| tool);
+    tool.iter()
+        .flat_map(|tool| Outcome::ALL.map(|outcome| format!("{tool},outcome={}", outcome.as_str())))
+        .collect()
+}
+
+pub(super) fn collect(tally: &Tally, gauges: &Gauges) -> Samples {
+    let mut samples = Samples::default();
+    for metric in &*METRICS {
+        for (labels, value) in
+            metric.series.iter().zip(metric.read.map(|read| read(tally, gauges)).unwrap_or_default())
+        {
+            samples.add(metric.sort, metric.name, labels, value);
         }
     }
-
-    fn add_histogram(&mut self, labels: &[(&str, &str)], histogram: &Histogram) {
-        let mut total = 0;
-        let buckets = BUCKETS_MS.iter().zip(histogram.counts).map(|(&bound, count)| {
-            total += count;
-            let mut bucket = proto::Bucket::default();
-            bucket.set_upper_bound(bound as f64 / 1000.0);
-            bucket.set_cumulative_count(total);
-            bucket
-        });
-        let mut samples = proto::Histogram::default();
-        samples.set_bucket(buckets.collect());
-        samples.set_sample_count(histogram.counts.iter().sum());
-        samples.set_sample_sum(histogram.sum.as_secs_f64());
-        let mut metric = Metric::default();
-        metric.set_histogram(samples);
-        self.push(labels, metric);
-    }
-
-    fn push(&mut self, labels: &[(&str, &str)], mut metric: Metric) {
-        let pairs =
-            [("transport", self.transport)].into_iter().chain(labels.iter().copied()).map(|(name, value)| {
-                let mut pair = LabelPair::default();
-                pair.set_name(name.into());
-                pair.set_value(value.into());
-                pair
-            });
-        metric.set_label(pairs.collect());
-        if let Some(family) = self.families.last_mut() {
-            family.mut_metric().push(metric);
+    for (tool, counts) in tally.tools.iter() {
+        for (outcome, &count) in Outcome::ALL.iter().zip(counts) {
+            samples.add(Counter, TOOL_CALLS, &format!("tool={tool},outcome={}", outcome.as_str()), count);
         }
     }
+    for (method, histogram) in tally.durations.iter() {
+        for (index, &count) in histogram.counts.iter().enumerate().filter(|&(_, &count)| count > 0) {
+            let bound = BUCKETS_MS.get(index).map_or("inf".into(), u64::to_string);
+            samples.add(Counter, DURATION_BUCKETS, &format!("method={method},le={bound}"), count);
+        }
+        samples.add(Counter, DURATION_SUMS, &format!("method={method}"), micros(histogram.sum));
+    }
+    samples
 }

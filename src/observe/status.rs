@@ -30,7 +30,7 @@ pub struct Status<'a> {
 
 impl<'a> Status<'a> {
     pub fn new(subject: Subject<'a>, reading: &'a Reading, history: &'a History) -> Self {
-        let Reading { snapshot, usage, child_pid, link } = reading;
+        let Reading { snapshot, usage, child_pid, link, .. } = reading;
         Self {
             format: FORMAT,
             ts: Timestamp::now(),

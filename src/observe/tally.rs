@@ -5,14 +5,15 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 
-use crate::relay::{Both, Direction, Dropped, ExitCause, Kind, Reason, StallCause, Stamp, TURN};
+use crate::relay::{Both, Direction, Dropped, ExitCause, Kind, Outcome, Reason, StallCause, Stamp, TURN};
 
 /// The upper bounds of the duration buckets, in milliseconds: from a ping to an hour-long turn.
 pub const BUCKETS_MS: [u64; 13] =
     [1, 5, 25, 100, 250, 1000, 2500, 10_000, 30_000, 60_000, 300_000, 900_000, 3_600_000];
 
 /// The most values of a label that a peer chooses. Further ones count as `other`.
-const MAX_NAMES: usize = 64;
+const MAX_METHODS: usize = 64;
+const MAX_TOOLS: usize = 256;
 const MAX_NAME_LENGTH: usize = 64;
 
 #[derive(Debug, Default)]
@@ -25,7 +26,10 @@ pub struct Tally {
     pub stalls: [u64; StallCause::ALL.len()],
     pub epipe: u64,
     pub diverted_lines: u64,
-    pub durations: ByName<Histogram>,
+    pub durations: ByName<Histogram, MAX_METHODS>,
+    pub tools: ByName<[u64; Outcome::ALL.len()], MAX_TOOLS>,
+    /// Since 1970, by cause.
+    pub last_exits: [Duration; ExitCause::ALL.len()],
     pub cpu: Duration,
     pub backpressure: Both<Duration>,
     pub chunks: Both<u64>,
@@ -67,24 +71,20 @@ impl Histogram {
 
 /// A bounded table under names that a peer chose.
 #[derive(Debug, Default)]
-pub struct ByName<T>(HashMap<Box<[u8]>, T>);
+pub struct ByName<T, const MAX: usize>(HashMap<Box<[u8]>, T>);
 
-impl<T: Default> ByName<T> {
+impl<T: Default, const MAX: usize> ByName<T, MAX> {
     #[inline]
-    fn update(&mut self, name: &[u8], change: impl FnOnce(&mut T)) {
+    pub fn update(&mut self, name: &[u8], change: impl FnOnce(&mut T)) {
         if let Some(known) = self.0.get_mut(name) {
             return change(known);
         }
         let plain = name.iter().all(|byte| byte.is_ascii_alphanumeric() || b"_-./$:".contains(byte));
-        let fits = plain && (1..=MAX_NAME_LENGTH).contains(&name.len()) && self.0.len() < MAX_NAMES;
+        let fits = plain && (1..=MAX_NAME_LENGTH).contains(&name.len()) && self.0.len() < MAX;
         change(self.0.entry(if fits { name } else { b"other" }.into()).or_default());
     }
 
-    /// In the order of their names.
-    pub fn sorted(&self) -> Vec<(&str, &T)> {
-        let mut entries: Vec<_> =
-            self.0.iter().filter_map(|(name, value)| Some((str::from_utf8(name).ok()?, value))).collect();
-        entries.sort_by_key(|&(name, _)| name);
-        entries
+    pub fn iter(&self) -> impl Iterator<Item = (&str, &T)> {
+        self.0.iter().filter_map(|(name, value)| Some((str::from_utf8(name).ok()?, value)))
     }
 }

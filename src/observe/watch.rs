@@ -1,14 +1,16 @@
 //! Passes what one relay reports on to all that want it.
 
 use std::rc::Rc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use super::history::History;
 use super::record::{Event, Findings, StampRecord, Subject, to_line};
 use super::status::Status;
 use super::{Hub, Page, Reading};
 use crate::link::{self, Health};
-use crate::relay::{Both, Diagnosis, Direction, Obituary, Observer, Reason, Stall, Stamp, spoken};
+use crate::relay::{Both, Diagnosis, Direction, Obituary, Observer, Outcome, Reason, Stall, Stamp, spoken};
+
+const EXITS_KEPT: usize = 10;
 
 /// Takes text that belongs on the child's stderr.
 pub type Echo = Rc<dyn Fn(&[u8])>;
@@ -30,6 +32,8 @@ pub struct Watch {
 #[derive(Default)]
 struct Counted {
     cpu: Duration,
+    /// As last measured.
+    memory: u64,
     backpressure: Both<Duration>,
     link: Health,
 }
@@ -52,8 +56,10 @@ impl Watch {
     }
 
     /// Brings the hub's counters up to this reading.
-    pub fn absorb(&mut self, mut reading: Reading) -> Reading {
+    pub fn absorb(&mut self, mut reading: Reading, has_usage: bool) -> Reading {
         let (tally, counted) = (&mut *self.hub.tally.borrow_mut(), &mut self.counted);
+        counted.memory = if has_usage { reading.usage.memory } else { counted.memory };
+        (reading.session, reading.usage.memory) = (self.session, counted.memory);
         // A sample can miss a process that ends while it is taken, and finds none after the exit.
         reading.usage.cpu = reading.usage.cpu.max(counted.cpu);
         tally.cpu += reading.usage.cpu - std::mem::replace(&mut counted.cpu, reading.usage.cpu);
@@ -115,6 +121,24 @@ impl Watch {
         }
     }
 
+    fn note_exit(&self, obituary: &Obituary) {
+        let now = SystemTime::now();
+        {
+            let (tally, news) = (&mut *self.hub.tally.borrow_mut(), &mut *self.hub.news.borrow_mut());
+            tally.exits[obituary.cause as usize] += 1;
+            tally.last_exits[obituary.cause as usize] =
+                now.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+            news.last_exited = Some(self.session);
+            if obituary.abnormal {
+                news.exits.truncate(EXITS_KEPT - 1);
+                let (_, kept) = news.exits.push_front_mut((now, obituary.clone()));
+                kept.diagnosis.stderr.retain(|_| self.hub.share_stderr);
+            }
+        }
+        self.hub.change();
+        self.hub.on_exit.get().into_iter().for_each(|on_exit| on_exit(&self.hub));
+    }
+
     fn subject(&self) -> Subject<'_> {
         Subject { transport: &self.hub.name, session: self.session }
     }
@@ -126,6 +150,7 @@ impl Watch {
     fn publish(&self, event: Event<'_>) {
         let line = to_line(&event.about(self.subject()));
         self.hub.record(&line);
+        self.hub.change();
         if let Some(hook) = &self.hub.hook {
             hook(line, false);
         }
@@ -136,6 +161,9 @@ impl Observer for Watch {
     #[inline]
     fn stamp(&mut self, stamp: Stamp) {
         self.hub.tally.borrow_mut().stamp(&stamp);
+        if stamp.dropped.is_some() {
+            self.hub.change();
+        }
         if self.hub.journal.is_some() {
             self.hub.record(&to_line(&StampRecord::new(self.subject(), &stamp)));
         }
@@ -148,10 +176,18 @@ impl Observer for Watch {
 
     fn written(&mut self, direction: Direction, bytes: usize) {
         self.hub.tally.borrow_mut().bytes[direction] += bytes as u64;
+        self.hub.change();
     }
 
     fn failure(&mut self, reason: Reason) {
         self.hub.tally.borrow_mut().failures[reason as usize] += 1;
+        self.hub.news.borrow_mut().last_failure = Some((SystemTime::now(), reason));
+        self.hub.change();
+    }
+
+    #[inline]
+    fn tool_call(&mut self, tool: &[u8], outcome: Outcome) {
+        self.hub.tally.borrow_mut().tools.update(tool, |counts| counts[outcome as usize] += 1);
     }
 
     fn epipe(&mut self) {
@@ -160,6 +196,7 @@ impl Observer for Watch {
 
     fn diverted(&mut self, text: &[u8], lines: u64) {
         self.hub.tally.borrow_mut().diverted_lines += lines;
+        self.hub.change();
         (self.echo)(text);
     }
 
@@ -173,7 +210,7 @@ impl Observer for Watch {
     }
 
     fn exited(&mut self, obituary: &Obituary) {
-        self.hub.tally.borrow_mut().exits[obituary.cause as usize] += 1;
+        self.note_exit(obituary);
         let line = to_line(&Event::exit(obituary, self.findings(&obituary.diagnosis)).about(self.subject()));
         // Before the gateway hears of it, since some kill pipeward the moment they do.
         if let Some(hook) = &self.hub.hook {

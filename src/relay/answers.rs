@@ -9,7 +9,7 @@ use foldhash::HashMap;
 use super::lane::{Lane, Outlet};
 use super::ledger::{Late, Work};
 use super::outbox::Ticket;
-use super::report::{Dropped, Observer, Stamp};
+use super::report::{Dropped, Observer, Outcome, Stamp};
 use super::{Books, Direction, Probe};
 use crate::dialect::{Class, Exit, Failure, Heading, Kind, Reason, Turn};
 use crate::wire::{Framing, Key, Value, header_for};
@@ -73,6 +73,9 @@ impl<O: Observer> Books<O> {
     /// Fails work that went, or was to go, in `direction`. It must no longer be in the ledger.
     pub(super) fn fail(&mut self, direction: Direction, work: Work, cause: &Rc<Cause>, delivered: bool) {
         self.observer.failure(cause.reason);
+        if let Some(tool) = &work.tool {
+            self.observer.tool_call(tool, Outcome::Failed);
+        }
         self.liveness.failed(&work.timing);
         // One failure ends all the prompts that came during a turn, unless the child goes on to the next.
         self.follow_up.take_if(|_| work.class == Class::Turn && cause.reason != Reason::TooLarge);

@@ -7,9 +7,9 @@ use std::time::Instant;
 use super::answers::Cause;
 use super::lane::Outlet;
 use super::ledger::{Late, MAX_OPEN, Work};
-use super::report::{Dropped, Observer, Stamp};
+use super::report::{Dropped, Observer, Outcome, Stamp};
 use super::{Books, Direction};
-use crate::dialect::{Heading, Kind, Meaning, Reason};
+use crate::dialect::{Heading, Kind, Meaning, Reason, ToolResult};
 use crate::wire::{Deframer, Envelope, Frame, Framing, ID, Key, METHOD, Message, Span, header_for};
 
 /// One message, alone or from a batch, on its way through.
@@ -236,6 +236,14 @@ impl<O: Observer> Books<O> {
             self.warn_if_empty(envelope);
             // The rest of a broken answer would have come before a whole one.
             self.malformed.id_pending = false;
+        }
+        if let Some(tool) = &work.tool {
+            match self.dialect.tool_result(envelope) {
+                _ if arrival.heading.kind == Kind::Error => self.observer.tool_call(tool, Outcome::Error),
+                ToolResult::Fine => self.observer.tool_call(tool, Outcome::Ok),
+                ToolResult::Error => self.observer.tool_call(tool, Outcome::Error),
+                ToolResult::Interim => {}
+            }
         }
         arrival.stamp.progress = direction == Direction::ToGateway;
         arrival.stamp.latency = Some(now - work.opened);

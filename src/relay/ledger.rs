@@ -24,6 +24,8 @@ pub struct Work {
     /// The id as the JSON text it came as. A turn may have none.
     pub id: Label,
     pub method: Label,
+    /// The tool that it calls, if it is a tool call.
+    pub tool: Option<Label>,
     pub opened: Instant,
     /// The outbox entry that carries it, and its place there if that is a batch.
     pub ticket: Ticket,
@@ -42,6 +44,7 @@ impl Work {
         Self {
             id,
             method,
+            tool: None,
             opened,
             ticket,
             batch_index: None,

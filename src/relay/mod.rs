@@ -36,7 +36,8 @@ pub use self::lane::Both;
 use self::lane::{Inlet, Mode, Outlet};
 pub use self::mask::secrets_among;
 pub use self::report::{
-    Diagnosis, Dropped, ExitCause, Obituary, Observer, Snapshot, Stall, StallCause, Stamp, State, WorkReport,
+    Diagnosis, Dropped, ExitCause, Obituary, Observer, Outcome, Snapshot, Stall, StallCause, Stamp, State,
+    WorkReport,
 };
 pub use self::settings::{DialectChoice, OnStall, Settings, Timeouts};
 pub use self::spill::{Draft, Store};

@@ -88,6 +88,17 @@ named_enum! {
     }
 }
 
+named_enum! {
+    /// How a tool call ended.
+    pub enum Outcome {
+        Ok = "ok",
+        /// The child answered with an error, or with a result that says so.
+        Error = "error",
+        /// pipeward answered.
+        Failed = "failed",
+    }
+}
+
 /// How the child's life ended.
 #[derive(Clone, Debug)]
 pub struct Obituary {
@@ -183,6 +194,7 @@ pub trait Observer {
     fn stamp(&mut self, stamp: Stamp);
     fn written(&mut self, direction: Direction, bytes: usize);
     fn failure(&mut self, reason: Reason);
+    fn tool_call(&mut self, tool: &[u8], outcome: Outcome);
     /// Something from the gateway could not be written because the child's stdin had no reader.
     fn epipe(&mut self);
     /// Text from the child's stdout that belongs on stderr, and how many lines begin in it.

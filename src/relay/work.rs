@@ -7,7 +7,7 @@ use super::lane::Outlet;
 use super::ledger::{Late, Work};
 use super::liveness::Timing;
 use super::outbox::NO_TICKET;
-use super::report::{Label, Observer, Stamp};
+use super::report::{Label, Observer, Stamp, label};
 use super::{Books, Direction, Probe};
 use crate::dialect::{Class, Effect, Heading, Kind, SOLE_TOPIC};
 use crate::wire::{Key, Value};
@@ -53,6 +53,7 @@ impl<O: Observer> Books<O> {
         let ticket = self.lanes[arrival.direction].outbox.next_ticket();
         Work {
             batch_index: arrival.batch_index,
+            tool: arrival.meaning.tool.map(|tool| label(tool.text().as_deref())),
             ..Work::new(id, arrival.stamp.method.clone(), ticket, arrival.stamp.at)
         }
     }

@@ -22,11 +22,8 @@ pub enum Cause {
 }
 
 impl Cause {
-    /// As values of a label, in the order above.
-    pub const NAMES: [&str; 5] = ["unauthorized", "origin", "overloaded", "handshake", "resume"];
-
     pub fn as_str(self) -> &'static str {
-        Self::NAMES[self as usize]
+        ["unauthorized", "origin", "overloaded", "handshake", "resume"][self as usize]
     }
 }
 

@@ -21,7 +21,7 @@ use std::path::PathBuf;
 use std::task::{Context, Poll};
 
 pub use address::Address;
-pub use admission::{Cause as RefusalCause, Door, Guest, Refusal};
+pub use admission::{Door, Guest, Refusal};
 pub use descriptor::{pipe_sink, pipe_source};
 pub use dial::{Dialer, ask_for_session};
 pub use duplex::{Duplex, part, part_briefly};

@@ -8,6 +8,7 @@ mod command_line;
 mod dirty_stdout;
 mod events;
 mod framing;
+mod host;
 mod ids_and_sizes;
 mod link;
 mod link_cuts;

@@ -179,8 +179,8 @@ fn an_idle_child_outlives_the_threads_that_started_it() {
     .join()
     .unwrap();
     run.address();
-    // The main thread and the one that writes the log remain.
-    wait_until("the pool's thread to retire", || proc_field(run.pid(), "Threads") == "2");
+    // The main thread and those that write the log and the registry remain.
+    wait_until("the pool's thread to retire", || proc_field(run.pid(), "Threads") == "3");
     run.send(call(2));
     assert_eq!(run.receive(), answer(2));
     assert!(!run.finish().stderr.contains("stopping"));
@@ -225,7 +225,7 @@ fn the_end_is_on_record_while_an_orphan_is_still_waited_for() {
 
 #[test]
 fn signals_are_forwarded_and_pipeward_keeps_waiting() {
-    let script = "for s in TERM INT HUP QUIT USR1 USR2 WINCH ALRM CONT; do trap \"report $s\" $s; done; report ready; while [ ! -e done ]; do sleep 0.01; done";
+    let script = "for s in TERM INT HUP QUIT USR1 USR2 WINCH ALRM CONT; do trap \"report $s\" $s; done; report ready; while [ ! -e done ]; do sleep 0.01; done; exit 0";
     let mut run = pipeward("--grace 0s", &format!("ulimit -c 0; {script}")).start();
     run.side.line();
     let names = [

@@ -68,8 +68,7 @@ fn the_journal_is_appended_to_and_a_torn_line_spoils_no_other() {
 
 #[test]
 fn a_journal_that_cannot_be_written_costs_one_warning() {
-    let gateway =
-        r#"mkfifo unread; ulimit -f 1; exec "$PIPEWARD" run --journal "$0" -- sh -c "$PRELUDE serve""#;
+    let gateway = r#"mkfifo unread; ulimit -f 1; exec "$PIPEWARD" run --state-dir off --journal "$0" -- sh -c "$PRELUDE serve""#;
     for path in ["/dev/full", "missing/journal", "unread", "over-the-size-limit"] {
         let mut run = setup("sh").args(&["-c", gateway, path]).start();
         for id in 0..20 {

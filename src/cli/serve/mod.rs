@@ -20,7 +20,7 @@ use crate::observe;
 use crate::process::Signals;
 use crate::relay::{READ_WAIT, Settings};
 use crate::sys::Status;
-use crate::transport::{Door, Listener, RefusalCause};
+use crate::transport::{Door, Listener};
 
 /// With the steps of stopping a child, this fits in the 30 s that Kubernetes gives a pod.
 const DRAIN_TIME: Duration = Duration::from_secs(20);
@@ -86,9 +86,8 @@ impl Serve {
             state: Default::default(),
             tasks: Default::default(),
         });
-        for cause in RefusalCause::NAMES {
-            stage.hub.refused(cause, 0);
-        }
+        let watched = server.clone();
+        stage.register(move |with_usage| watched.readings(with_usage));
         if let Some(address) = options.metrics.clone() {
             let server = server.clone();
             tokio::task::spawn_local(observe::serve(address, move |path| server.page(path)));

@@ -116,7 +116,7 @@ impl Server {
 
     /// Warns of the first ten of each cause, and then ever more rarely.
     fn note(&self, refusal: &Refusal, peer: &str) {
-        let count = self.hub.refused(refusal.cause.as_str(), 1);
+        let count = self.hub.refused(refusal.cause.as_str());
         if count <= 10 || count.is_power_of_two() {
             tracing::warn!("refused a connection from {peer}: {}", refusal.message);
         }
@@ -153,6 +153,7 @@ impl Server {
         .await;
         let mut state = self.state.borrow_mut();
         state.sessions.remove(&number);
+        self.hub.change();
         state.spawn_failed = obituary.cause == ExitCause::SpawnFailed;
     }
 

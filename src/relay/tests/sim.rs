@@ -32,6 +32,7 @@ impl Observer for Record {
     fn written(&mut self, _: Direction, _: usize) {}
     fn failure(&mut self, _: Reason) {}
     fn epipe(&mut self) {}
+    fn tool_call(&mut self, _: &[u8], _: Outcome) {}
 
     fn stalled(&mut self, stall: &Stall) {
         self.stalls.push(stall.clone());

@@ -47,6 +47,26 @@ impl Process {
         descendants(own.pid).into_iter().find(|child| child.parent == own.pid && has_pid(child))
     }
 
+    /// The process that has this pid and start time, if this /proc shows it.
+    pub fn find(pid: i32, started: u64) -> Option<Self> {
+        Self::open(&pid.to_string()).map(|(_, process)| process).filter(|process| process.started == started)
+    }
+
+    pub fn started(&self) -> u64 {
+        self.started
+    }
+
+    pub fn is_stopped(&self) -> bool {
+        self.stopped
+    }
+
+    /// The resident bytes of the tree of `child`, whose guardian is a child of this process.
+    pub fn memory_around(&self, child: i32) -> Option<u64> {
+        let parent_of = |pid: i32| Self::open(&pid.to_string()).map(|(_, process)| process.parent);
+        let guardian = parent_of(child).filter(|&guardian| parent_of(guardian) == Some(self.pid))?;
+        Some(usage_of(&descendants(guardian), None).memory)
+    }
+
     /// Signals this process, and never one that took over its pid.
     pub fn signal(&self, signal: Signal) -> io::Result<()> {
         let current = Self::open(&self.pid.to_string()).filter(|(_, now)| now.started == self.started);

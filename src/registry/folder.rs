@@ -1,0 +1,95 @@
+//! This host's directory in the registry.
+
+use std::fs::{self, DirBuilder, File, OpenOptions};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+/// A change that older versions could not read gets a directory of its own.
+const VERSION: &str = "v1";
+const ENTRY_SUFFIX: &str = ".jsonl";
+
+#[derive(Clone, Debug)]
+pub struct Folder {
+    root: PathBuf,
+    path: PathBuf,
+}
+
+impl Folder {
+    pub fn of_this_host(state_dir: &Path) -> Self {
+        // A home may be shared by hosts, and a lock or a pid means nothing on another.
+        let system = rustix::system::uname();
+        let host = system
+            .nodename()
+            .to_string_lossy()
+            .replace(|c: char| !c.is_ascii_alphanumeric() && c != '-', "_");
+        Self {
+            root: state_dir.into(),
+            path: state_dir.join(VERSION).join(if host.is_empty() { "_" } else { &host }),
+        }
+    }
+
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
+    pub(super) fn create(&self) -> io::Result<()> {
+        match self.check() {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                DirBuilder::new().recursive(true).mode(0o700).create(&self.path)?;
+                self.check()
+            }
+            checked => checked,
+        }
+    }
+
+    /// Fails unless only this user can have put anything there.
+    pub(super) fn check(&self) -> io::Result<()> {
+        let user = rustix::process::geteuid().as_raw();
+        // In /tmp, a link could be a stranger's.
+        let (link, root) = (fs::symlink_metadata(&self.root)?, fs::metadata(&self.root)?);
+        // A volume that root mounted for this user will do, since the directories in it are checked too.
+        if [link, root].iter().any(|found| ![user, 0].contains(&found.uid())) {
+            return Err(io::Error::other("it belongs to another user"));
+        }
+        for path in [&self.root.join(VERSION), &self.path] {
+            let found = fs::symlink_metadata(path)?;
+            if !found.is_dir() || found.uid() != user || found.mode() & 0o022 != 0 {
+                return Err(io::Error::other(format!(
+                    "{} is not a directory that only this user can write",
+                    path.display()
+                )));
+            }
+        }
+        Ok(())
+    }
+
+    /// The names of the sidecars' files, the oldest first.
+    pub(super) fn entries(&self) -> io::Result<Vec<String>> {
+        let names = fs::read_dir(&self.path)?.filter_map(|entry| entry.ok()?.file_name().into_string().ok());
+        let mut names: Vec<String> = names.filter(|name| name.ends_with(ENTRY_SUFFIX)).collect();
+        names.sort_unstable();
+        Ok(names)
+    }
+
+    pub(super) fn create_entry(&self) -> io::Result<(String, File)> {
+        let name = format!(
+            "{:011x}-{:08x}{ENTRY_SUFFIX}",
+            super::report::now_ms(),
+            getrandom::u32().unwrap_or(std::process::id())
+        );
+        let file = self.open(&name, OpenOptions::new().write(true).create_new(true))?;
+        Ok((name, file))
+    }
+
+    /// Opens a regular file, and waits for nothing.
+    pub(super) fn open(&self, name: &str, options: &mut OpenOptions) -> io::Result<File> {
+        let file =
+            options.mode(0o600).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(self.file(name))?;
+        if file.metadata()?.is_file() { Ok(file) } else { Err(io::Error::other("it is not a regular file")) }
+    }
+
+    pub(super) fn file(&self, name: &str) -> PathBuf {
+        self.path.join(name)
+    }
+}

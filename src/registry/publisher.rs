@@ -1,0 +1,168 @@
+//! A sidecar's side of the registry. The files are written on a thread, so that no disk can hold up a message.
+
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use tokio::time::{sleep, sleep_until};
+
+use super::entry::Writer;
+use super::report::{Child, Details, FORMAT, Failure, Obit, Report, millis, now_ms, since_1970};
+use super::{Folder, totals};
+use crate::observe::{Hub, Reading};
+use crate::sys::Process;
+
+/// A change waits this long, so that writing it costs the message that made it nothing.
+const GATHER: Duration = Duration::from_millis(100);
+/// While things keep changing, the time between reports grows to this.
+const INTERVAL: Duration = Duration::from_secs(1);
+/// Measuring the child's tree takes a system call for each of its threads.
+const USAGE_INTERVAL: Duration = Duration::from_secs(5);
+/// How long the exit waits for the last report to be written.
+const LAST_CHANCE: Duration = Duration::from_secs(1);
+/// A server lists only its worst sessions.
+const MAX_CHILDREN: usize = 256;
+
+#[derive(Default)]
+struct Mailbox {
+    /// The newest report that is not written. It makes all earlier ones needless.
+    report: Option<Report>,
+    /// The last one is written, or never will be.
+    done: bool,
+}
+
+type Shared = Arc<(Mutex<Mailbox>, Condvar)>;
+
+pub struct Publisher {
+    shared: Shared,
+    started_ms: u64,
+    /// As of the last reading.
+    readings: RefCell<Vec<Reading>>,
+    is_busy: Cell<bool>,
+}
+
+impl Publisher {
+    pub fn start(folder: Folder) -> Option<Rc<Self>> {
+        let shared = Shared::default();
+        let theirs = shared.clone();
+        let thread =
+            std::thread::Builder::new().name("registry".into()).spawn(move || write_all(&folder, &theirs));
+        thread.inspect_err(|error| tracing::warn!("carrying on unregistered: no thread: {error}")).ok()?;
+        Some(Rc::new(Self {
+            shared,
+            started_ms: now_ms(),
+            readings: RefCell::default(),
+            is_busy: Cell::new(false),
+        }))
+    }
+
+    /// Has the counters written now, with the children as last seen.
+    pub fn save(&self, hub: &Hub, ended: bool) {
+        let (readings, news, now) = (self.readings.borrow(), hub.news(), now_ms());
+        let mut children: Vec<Child> = readings.iter().map(Child::from).collect();
+        for child in children.iter_mut().filter(|child| news.last_exited == Some(child.session)) {
+            child.state = "exited".into();
+        }
+        children.sort_by_key(Child::rank);
+        children.truncate(MAX_CHILDREN);
+        let pid = std::process::id() as i32;
+        let exits = news.exits.iter().map(|(at, obituary)| Obit {
+            at_ms: since_1970(*at),
+            transport: hub.name().into(),
+            pid,
+            cause: obituary.cause.as_str().into(),
+            message: obituary.message.clone(),
+            failed: obituary.failed,
+            stderr: Some(obituary.diagnosis.stderr.clone()).filter(|text| !text.is_empty()),
+        });
+        let details = Details {
+            pid,
+            pid_started: 0,
+            started_ms: self.started_ms,
+            written_ms: now,
+            due_ms: self.is_busy.get().then_some(now + millis(INTERVAL)),
+            ended,
+            children,
+            last_failure: news
+                .last_failure
+                .map(|(at, reason)| Failure { at_ms: since_1970(at), reason: reason.as_str().into() }),
+            exits: exits.collect(),
+        };
+        lock(&self.shared).report = Some(Report {
+            format: FORMAT,
+            transport: hub.name().into(),
+            samples: hub.samples(&readings),
+            details,
+        });
+        self.shared.1.notify_all();
+    }
+
+    pub fn finish(&self, hub: &Hub) {
+        self.readings.take();
+        self.save(hub, true);
+        drop(self.shared.1.wait_timeout_while(lock(&self.shared), LAST_CHANCE, |mailbox| !mailbox.done));
+    }
+}
+
+/// Reports whenever something has changed, and regularly while a clock runs. Otherwise it never wakes.
+/// `read` gives a reading of each relay, with its child's usage if asked.
+pub async fn publish(publisher: Rc<Publisher>, hub: Rc<Hub>, read: impl Fn(bool) -> Vec<Reading>) {
+    let (mut pause, mut measured) = (GATHER, None::<Instant>);
+    loop {
+        let now = Instant::now();
+        // The first report comes before the child has done anything.
+        let with_usage = !publisher.readings.borrow().is_empty()
+            && measured.is_none_or(|then| now >= then + USAGE_INTERVAL);
+        measured = with_usage.then_some(now).or(measured);
+        let readings = read(with_usage);
+        let is_busy = |Reading { snapshot, link, .. }: &Reading| {
+            snapshot.open > 0 || snapshot.queue_bytes != [0, 0] || link.is_some()
+        };
+        publisher.is_busy.set(readings.iter().any(is_busy));
+        publisher.readings.replace(readings);
+        hub.forget_changes();
+        publisher.save(&hub, false);
+
+        if !publisher.is_busy.get() {
+            hub.changed().await;
+        }
+        pause = if now.elapsed() > 2 * INTERVAL { GATHER } else { pause };
+        sleep(GATHER).await;
+        sleep_until((now + pause).into()).await;
+        pause = INTERVAL.min(2 * pause);
+    }
+}
+
+fn lock(shared: &Shared) -> MutexGuard<'_, Mailbox> {
+    shared.0.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn write_all(folder: &Folder, shared: &Shared) {
+    let started = Process::own().map_or(0, |own| own.started());
+    let (mut writer, mut has_warned, mut is_first) = (None::<Writer>, false, true);
+    loop {
+        let waited = shared.1.wait_while(lock(shared), |mailbox| mailbox.report.is_none());
+        let Some(mut report) = waited.unwrap_or_else(PoisonError::into_inner).report.take() else { continue };
+        report.details.pid_started = started;
+        let mut line = serde_json::to_vec(&report).unwrap_or_default();
+        line.push(b'\n');
+        let mut outcome = writer
+            .take()
+            .map_or_else(|| Writer::create(folder), Ok)
+            .and_then(|opened| writer.insert(opened).write(&line));
+        if writer.is_some() && std::mem::take(&mut is_first) {
+            outcome = outcome.and(totals::note_start(folder));
+        }
+        if let Some(error) = outcome.err().filter(|_| !std::mem::replace(&mut has_warned, true)) {
+            tracing::warn!(
+                "`exporter` and `status` may not see this sidecar: cannot use {}: {error}. Give --state-dir another directory, or `off`",
+                folder.root().display()
+            );
+        }
+        if report.details.ended {
+            lock(shared).done = true;
+            return shared.1.notify_all();
+        }
+    }
+}

@@ -1,0 +1,120 @@
+//! What a sidecar says of itself. Members may be added, but never changed or removed: each version of the
+//! exporter reads each version's reports. Times are milliseconds since 1970.
+
+use std::time::{Duration, SystemTime};
+
+use serde::{Deserialize, Serialize};
+
+use crate::observe::{Reading, Samples};
+
+pub const FORMAT: u32 = 1;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Report {
+    pub format: u32,
+    pub transport: String,
+    pub samples: Samples,
+    #[serde(flatten)]
+    pub details: Details,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Details {
+    pub pid: i32,
+    /// The kernel's start time of that process. With it, the pid is good for a look at /proc, and for no more.
+    pub pid_started: u64,
+    pub started_ms: u64,
+    pub written_ms: u64,
+    /// When it will have written again, if it has promised to.
+    pub due_ms: Option<u64>,
+    /// This report is the last.
+    pub ended: bool,
+    pub children: Vec<Child>,
+    pub last_failure: Option<Failure>,
+    pub exits: Vec<Obit>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Child {
+    pub session: Option<u64>,
+    pub child_pid: Option<i32>,
+    pub state: String,
+    pub cause: Option<String>,
+    pub uptime_ms: u64,
+    pub open: u64,
+    pub progress_age_ms: u64,
+    pub queue_bytes: u64,
+    pub memory_bytes: u64,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Failure {
+    pub at_ms: u64,
+    pub reason: String,
+}
+
+/// An abnormal end.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Obit {
+    pub at_ms: u64,
+    pub transport: String,
+    pub pid: i32,
+    pub cause: String,
+    pub message: String,
+    pub failed: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stderr: Option<String>,
+}
+
+impl From<&Reading> for Child {
+    fn from(Reading { snapshot, usage, child_pid, session, .. }: &Reading) -> Self {
+        Self {
+            session: *session,
+            child_pid: *child_pid,
+            state: snapshot.state.as_str().into(),
+            cause: snapshot.stall.map(|cause| cause.as_str().into()),
+            uptime_ms: millis(snapshot.uptime),
+            open: snapshot.open as u64,
+            progress_age_ms: millis(snapshot.progress_age),
+            queue_bytes: snapshot.queue_bytes.iter().sum::<usize>() as u64,
+            memory_bytes: usage.memory,
+        }
+    }
+}
+
+impl Child {
+    /// Lower is worse.
+    pub fn rank(&self) -> (usize, std::cmp::Reverse<u64>) {
+        let order = [
+            "frozen",
+            "stalled",
+            "restarting",
+            "exited",
+            "blocked",
+            "busy",
+            "waiting",
+            "starting",
+            "working",
+        ];
+        (
+            order.iter().position(|state| *state == self.state).unwrap_or(order.len()),
+            std::cmp::Reverse(self.progress_age_ms),
+        )
+    }
+}
+
+pub fn millis(time: Duration) -> u64 {
+    time.as_millis() as u64
+}
+
+pub fn since_1970(time: SystemTime) -> u64 {
+    millis(time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default())
+}
+
+pub fn now_ms() -> u64 {
+    since_1970(SystemTime::now())
+}

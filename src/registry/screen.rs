@@ -1,0 +1,180 @@
+//! A survey, for people.
+
+use std::path::Path;
+
+use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
+
+use super::report::Obit;
+use super::survey::{Sidecar, Survey};
+use crate::wire::printable;
+
+const HEADINGS: [&str; 9] = ["NAME", "PID", "STATE", "UP", "OPEN", "AGE", "QUEUE", "MEM", "LAST FAILURE"];
+const NAME: usize = 0;
+const STATE: usize = 2;
+const FAILURE: usize = 8;
+/// When the table is too wide, these give way in turn, down to so many columns.
+const SHRINKING: [(usize, usize); 5] = [(NAME, 18), (STATE, 15), (FAILURE, 16), (NAME, 8), (FAILURE, 4)];
+const EXITS_SHOWN: usize = 10;
+const STDERR_LINES: usize = 3;
+
+const BOLD: &str = "1";
+const DIM: &str = "2";
+const RED: &str = "1;31";
+const GREEN: &str = "32";
+const YELLOW: &str = "33";
+
+pub struct Screen {
+    pub width: usize,
+    pub height: usize,
+    pub colour: bool,
+}
+
+impl Screen {
+    pub fn show(&self, survey: &Survey, directory: &Path) -> String {
+        let mut lines = if survey.sidecars.is_empty() {
+            self.wrap(&format!("No sidecar is running, as far as {} shows.", directory.display()), 0)
+        } else {
+            self.table(survey)
+        };
+        let mut below = Vec::new();
+        if !survey.exits.is_empty() {
+            below.extend([String::new(), self.paint(BOLD, "RECENT ABNORMAL EXITS")]);
+            below.extend(
+                survey.exits.iter().take(EXITS_SHOWN).flat_map(|exit| self.exit(exit, survey.now_ms)),
+            );
+        }
+        below.extend(
+            survey
+                .unreadable
+                .iter()
+                .flat_map(|why| self.wrap(&format!("warning: left out a state file: {why}"), 2)),
+        );
+
+        // The table gets at least two thirds of a screen that cannot hold all.
+        let room = self.height.saturating_sub(below.len().min(self.height / 3)).max(2);
+        if lines.len() > room {
+            let hidden = lines.split_off(room - 1).len();
+            lines.push(self.paint(DIM, &format!("and {hidden} more")));
+        }
+        lines.into_iter().chain(below).take(self.height).map(|line| line + "\n").collect()
+    }
+
+    fn table(&self, survey: &Survey) -> Vec<String> {
+        let rows: Vec<[String; 9]> =
+            survey.sidecars.iter().map(|sidecar| cells(sidecar, survey.now_ms)).collect();
+        let mut widths: [usize; 9] = std::array::from_fn(|at| {
+            rows.iter().map(|row| row[at].width()).fold(HEADINGS[at].len(), usize::max)
+        });
+        let total = |widths: &[usize; 9], gap: usize| widths.iter().sum::<usize>() + gap * (widths.len() - 1);
+        let gap = if total(&widths, 2) < self.width { 2 } else { 1 };
+        for (column, least) in SHRINKING {
+            // The last column stays free, since some terminals wrap a line that fills it.
+            let excess = (total(&widths, gap) + 1).saturating_sub(self.width);
+            widths[column] -= excess.min(widths[column].saturating_sub(least));
+        }
+        let line = |cells: [&str; 9], style: &dyn Fn(usize) -> &'static str| {
+            let padded = cells.iter().zip(widths).enumerate().map(|(column, (cell, width))| {
+                let cell = cut(cell, width);
+                let (padding, cell) =
+                    (" ".repeat(width - cell.width().min(width)), self.paint(style(column), &cell));
+                if [NAME, STATE, FAILURE].contains(&column) { cell + &padding } else { padding + &cell }
+            });
+            padded.collect::<Vec<_>>().join(&" ".repeat(gap)).trim_end().to_owned()
+        };
+        let body = rows.iter().zip(&survey.sidecars).map(|(row, sidecar)| {
+            let colour = match &*sidecar.child.state {
+                "frozen" | "stalled" | "restarting" | "exited" => RED,
+                "blocked" | "busy" | "waiting" | "starting" => YELLOW,
+                "working" => GREEN,
+                _ => DIM,
+            };
+            line(row.each_ref().map(String::as_str), &|column| if column == STATE { colour } else { "" })
+        });
+        [line(HEADINGS, &|_| BOLD)].into_iter().chain(body).collect()
+    }
+
+    fn exit(&self, exit: &Obit, now_ms: u64) -> Vec<String> {
+        let failed = match exit.failed {
+            0 => String::new(),
+            1 => "; 1 request failed".into(),
+            count => format!("; {count} requests failed"),
+        };
+        let ago = brief(now_ms.saturating_sub(exit.at_ms));
+        let mut lines = self.wrap(&format!("{ago:>3} ago  {}: {}{failed}", exit.transport, exit.message), 9);
+        let stderr: Vec<&str> = exit.stderr.iter().flat_map(|text| text.lines()).collect();
+        let tail = stderr[stderr.len().saturating_sub(STDERR_LINES)..].iter();
+        lines.extend(
+            tail.map(|line| self.paint(DIM, &cut(&format!("{:9}| {}", "", tame(line)), self.width - 1))),
+        );
+        lines
+    }
+
+    fn wrap(&self, text: &str, indent: usize) -> Vec<String> {
+        let mut lines = vec![String::new()];
+        for word in tame(text).split_inclusive(' ') {
+            match lines.last_mut() {
+                Some(line)
+                    if line.width() <= indent || line.width() + word.trim_end().width() < self.width =>
+                {
+                    line.push_str(word)
+                }
+                _ => lines.push(format!("{:indent$}{word}", "")),
+            }
+        }
+        lines.iter().map(|line| line.trim_end().to_owned()).collect()
+    }
+
+    fn paint(&self, style: &str, text: &str) -> String {
+        if self.colour && !style.is_empty() { format!("\x1b[{style}m{text}\x1b[0m") } else { text.into() }
+    }
+}
+
+fn cells(Sidecar { transport, pid, child, last_failure }: &Sidecar, now_ms: u64) -> [String; 9] {
+    let unless_zero = |value: u64, show: fn(u64) -> String| if value == 0 { "-".into() } else { show(value) };
+    [
+        child.session.map_or(transport.clone(), |session| format!("{transport}#{session}")),
+        pid.to_string(),
+        child.cause.as_ref().map_or(child.state.clone(), |cause| format!("{}:{cause}", child.state)),
+        brief(child.uptime_ms),
+        unless_zero(child.open, |open| open.to_string()),
+        if child.open == 0 { "-".into() } else { brief(child.progress_age_ms) },
+        unless_zero(child.queue_bytes, size),
+        unless_zero(child.memory_bytes, size),
+        last_failure.as_ref().map_or("-".into(), |failure| {
+            format!("{} {}", brief(now_ms.saturating_sub(failure.at_ms)), failure.reason)
+        }),
+    ]
+    .map(|cell| tame(&cell))
+}
+
+/// Text from a file stays text on a terminal.
+fn tame(text: &str) -> String {
+    printable(text.as_bytes()).replace(['\n', '\t'], " ")
+}
+
+fn cut(text: &str, width: usize) -> String {
+    if text.width() <= width {
+        return text.into();
+    }
+    let mut used = 1;
+    let fits = |character: &char| {
+        used += character.width().unwrap_or(0);
+        used <= width
+    };
+    text.chars().take_while(fits).chain(['…']).collect()
+}
+
+fn brief(millis: u64) -> String {
+    match millis / 1000 {
+        seconds @ 0..100 => format!("{seconds}s"),
+        seconds @ 100..6000 => format!("{}m", seconds / 60),
+        seconds @ 6000..172_800 => format!("{}h", seconds / 3600),
+        seconds => format!("{}d", seconds / 86_400),
+    }
+}
+
+fn size(bytes: u64) -> String {
+    let power = (0..4).find(|&power| bytes < 999 << (10 * power)).unwrap_or(4);
+    let value = bytes as f64 / (1_u64 << (10 * power)) as f64;
+    format!("{value:.1$}{}", ["B", "K", "M", "G", "T"][power], usize::from(value < 9.95 && power > 0))
+}

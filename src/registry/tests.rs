@@ -1,0 +1,183 @@
+use std::fs;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use super::entry::Writer;
+use super::totals::{compact, note_start};
+use super::*;
+use crate::observe::{Sort, metrics_page};
+
+/// A report of format 1 as it was released, with a metric and a member from some later version.
+const RELEASED: &str = r#"{"format":1,"transport":"git","samples":{"counters":{"bytes_total":{"direction=to_child":74},"child_cpu_seconds_total":{"":1500000},"request_duration_seconds_bucket":{"method=tools/call,le=5":1,"method=tools/call,le=inf":1},"request_duration_seconds_sum":{"method=tools/call":2838},"naps_total":{"depth=deep":3}},"latest":{"last_exit_timestamp_seconds":{"cause=oom":1798209480000000}},"levels":{"children":{"state=working":1}},"worst":{"progress_age_seconds":{"":250000}}},"pid":1,"pid_started":99999999999,"started_ms":1798209480505,"written_ms":1798209480611,"due_ms":null,"ended":false,"children":[{"session":null,"child_pid":2,"state":"working","cause":null,"uptime_ms":105,"open":1,"progress_age_ms":250,"queue_bytes":0,"memory_bytes":1490944}],"last_failure":{"at_ms":1,"reason":"too_large"},"exits":[],"mood":"fine"}
+"#;
+
+fn folder() -> (tempfile::TempDir, Folder) {
+    let directory = tempfile::tempdir().unwrap();
+    let folder = Folder::of_this_host(&directory.path().join("state"));
+    (directory, folder)
+}
+
+fn sidecar(folder: &Folder, report: &str) -> Writer {
+    let mut writer = Writer::create(folder).unwrap();
+    writer.write(report.as_bytes()).unwrap();
+    writer
+}
+
+fn ended() -> String {
+    RELEASED.replace(r#""ended":false"#, r#""ended":true"#)
+}
+
+fn page(folder: &Folder) -> String {
+    let survey = Survey::take(folder).unwrap();
+    metrics_page(&survey.transports, Some(survey.unreadable.len())).body.replace(r#"transport="git""#, "")
+}
+
+fn naps(folder: &Folder) -> u64 {
+    let survey = Survey::take(folder).unwrap();
+    survey
+        .transports
+        .get("git")
+        .map_or(0, |samples| samples.families(Sort::Counter)["naps_total"]["depth=deep"])
+}
+
+#[track_caller]
+fn assert_has(page: &str, lines: &[&str]) {
+    for line in lines {
+        assert!(page.contains(&format!("\npipeward_{line}\n")), "no {line} in\n{page}");
+    }
+}
+
+#[test]
+fn a_released_report_reads_whole_while_it_lives_and_after_it_is_killed_and_folded() {
+    let (_directory, folder) = folder();
+    let writers = [sidecar(&folder, RELEASED), sidecar(&folder, RELEASED)];
+    let kept = [
+        r#"bytes_total{,direction="to_child"} 148"#,
+        "child_cpu_seconds_total{} 3",
+        r#"naps_total{,depth="deep"} 6"#,
+        r#"last_exit_timestamp_seconds{,cause="oom"} 1798209480"#,
+        r#"request_duration_seconds_bucket{,method="tools/call",le="3600"} 2"#,
+        r#"request_duration_seconds_count{,method="tools/call"} 4"#,
+    ];
+    assert_has(&page(&folder), &kept);
+    assert_has(
+        &page(&folder),
+        &[r#"children{,state="working"} 2"#, "progress_age_seconds{} 0.25", "sidecars_killed_total{} 0"],
+    );
+    drop(writers);
+    // A process that another test is starting shares the locks until its exec.
+    while !Survey::take(&folder).unwrap().sidecars.is_empty() {}
+    let before = page(&folder);
+    assert_has(&before, &kept);
+    assert_has(
+        &before,
+        &[r#"children{,state="working"} 0"#, "progress_age_seconds{} 0", "sidecars_killed_total{} 2"],
+    );
+    compact(&folder).unwrap();
+    assert_eq!((page(&folder), folder.entries().unwrap().len()), (before, 0));
+    assert_eq!(Survey::take(&folder).unwrap().exits[0].cause, "sidecar_killed");
+}
+
+#[test]
+fn released_totals_read_whole() {
+    let (_directory, folder) = folder();
+    folder.create().unwrap();
+    let totals = r#"{"format":1,"generation":7,"folded":[["a.jsonl"]],"transports":{"git":{"samples":{"counters":{"naps_total":{"depth=deep":30}}},"last_ms":5}},"exits":[{"at_ms":5,"transport":"git","pid":9,"cause":"oom","message":"killed","failed":1}]}"#;
+    fs::write(folder.file("totals.json"), totals).unwrap();
+    // As a kill leaves it between replacing the totals and deleting the files.
+    fs::write(folder.file("a.jsonl"), ended()).unwrap();
+    for _ in 0..2 {
+        assert_eq!((naps(&folder), &*Survey::take(&folder).unwrap().exits[0].message), (30, "killed"));
+        compact(&folder).unwrap();
+    }
+}
+
+#[test]
+fn counters_never_fall_or_overshoot_while_sidecars_end_and_fold() {
+    let (_directory, folder) = folder();
+    let done = AtomicBool::new(false);
+    std::thread::scope(|scope| {
+        let reader = scope.spawn(|| {
+            let mut last = 0;
+            while !done.load(Ordering::Relaxed) {
+                let now = naps(&folder);
+                assert!((last..=3 * 900).contains(&now), "{last} became {now}");
+                last = now;
+            }
+        });
+        let run = || {
+            for _ in 0..300 {
+                let mut writer = sidecar(&folder, RELEASED);
+                note_start(&folder).unwrap();
+                writer.write(ended().as_bytes()).unwrap();
+            }
+        };
+        [scope.spawn(run), scope.spawn(run), scope.spawn(run)]
+            .into_iter()
+            .for_each(|writer| writer.join().unwrap());
+        done.store(true, Ordering::Relaxed);
+        reader.join().unwrap();
+    });
+    // The writers may have outrun the last compaction.
+    (0..64).for_each(|_| note_start(&folder).unwrap());
+    assert_eq!((naps(&folder), folder.entries().unwrap().len()), (3 * 900, 0));
+}
+
+#[test]
+fn a_file_stays_small_and_outlives_being_cut_short_or_deleted() {
+    let (_directory, folder) = folder();
+    let mut writer = sidecar(&folder, RELEASED);
+    let path = folder.file(&folder.entries().unwrap()[0]);
+    for count in 1..200 {
+        writer.write(RELEASED.replace(r#"deep":3"#, &format!(r#"deep":{count}"#)).as_bytes()).unwrap();
+        assert!(naps(&folder) == count && path.metadata().unwrap().len() < 20_000);
+    }
+    let cut = |length| fs::OpenOptions::new().write(true).open(&path).unwrap().set_len(length).unwrap();
+    cut(path.metadata().unwrap().len() - 10);
+    assert_eq!(naps(&folder), 198);
+    cut(10);
+    assert_has(&page(&folder), &["unreadable_state_files 1"]);
+    writer.write(RELEASED.as_bytes()).unwrap();
+    assert_eq!(naps(&folder), 3);
+    fs::remove_dir_all(folder.root()).unwrap();
+    writer.write(RELEASED.as_bytes()).unwrap();
+    assert_eq!(naps(&folder), 3);
+}
+
+#[test]
+fn the_totals_are_bounded_however_many_names_there_are() {
+    let (_directory, folder) = folder();
+    for number in 0..1100 {
+        let report =
+            RELEASED.replace("git", &format!("job-{number}")).replace("1798209480611", &number.to_string());
+        sidecar(&folder, &report.replace(r#""ended":false"#, r#""ended":true"#));
+    }
+    compact(&folder).unwrap();
+    let names = Survey::take(&folder).unwrap().transports;
+    assert!(names.len() == 1000 && names.contains_key("job-100") && !names.contains_key("job-99"));
+}
+
+#[test]
+fn a_sidecar_that_is_late_with_its_report_is_frozen() {
+    let (_directory, folder) = folder();
+    let _writer = sidecar(&folder, &RELEASED.replace(r#""due_ms":null"#, r#""due_ms":1000"#));
+    assert_has(&page(&folder), &[r#"sidecars{,state="frozen"} 1"#, r#"sidecars{,state="running"} 0"#]);
+}
+
+#[test]
+fn the_table_fits_a_narrow_screen_and_a_name_stays_text() {
+    let (_directory, folder) = folder();
+    let name = r#""\u001b[2J日本語の-name-that-goes-on-and-on-and-on-and-on""#;
+    let report = RELEASED
+        .replace(r#""git""#, name)
+        .replace(r#""working","cause":null"#, r#""stalled","cause":"heartbeat_only""#);
+    let _writers: Vec<_> =
+        [RELEASED; 30].into_iter().chain([&*report]).map(|report| sidecar(&folder, report)).collect();
+    let text =
+        Screen { width: 80, height: 23, colour: false }.show(&Survey::take(&folder).unwrap(), folder.root());
+    let lines: Vec<&str> = text.lines().collect();
+    assert!(
+        lines[1].starts_with("日本語の") && lines[1].contains("stalled:") && lines[22] == "and 10 more",
+        "{text}"
+    );
+    assert!(lines.iter().all(|line| unicode_width::UnicodeWidthStr::width(*line) < 80), "{text}");
+}
