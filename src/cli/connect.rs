@@ -30,7 +30,7 @@ pub struct Connect {
     #[command(flatten)]
     link: LinkOptions,
     #[command(flatten)]
-    options: Options,
+    pub(super) options: Options,
     #[command(flatten)]
     stdio: StdioOptions,
 }
@@ -61,7 +61,12 @@ impl Connect {
                     Way::Socket(Rc::new(Dialer::new(url, &security.tls(), token, patience)?), url.to_string())
                 }
                 None => Way::Command(Rc::new(Carriers {
-                    launch: Launch { command: command.clone(), oom_score_adj: None, cgroup_dir: None },
+                    launch: Launch {
+                        command: command.clone(),
+                        surroundings: options.surroundings.clone(),
+                        oom_score_adj: None,
+                        cgroup_dir: None,
+                    },
                     spawner: signals.spawner(),
                     stderr: stage.hub.stderr.clone(),
                     token,

@@ -1,27 +1,35 @@
 //! The command line, and the wiring of the parts for each command.
 
+mod check;
 mod connect;
 mod exporter;
+mod parse;
 mod run;
 mod serve;
+mod shim;
 mod stage;
 mod status;
 
 use std::ffi::OsString;
+use std::fmt::Display;
+use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::process::ExitCode;
 
-use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser, Subcommand};
+use clap_complete::Shell;
 
+use self::check::Check;
 use self::connect::Connect;
 use self::exporter::Exporter;
+use self::parse::config_flag;
 use self::run::Run;
 use self::serve::Serve;
+use self::shim::Shim;
 use self::status::Status;
 use crate::dialect::{self, Failure, Reason};
 use crate::link::{Fault, code};
-use crate::process;
+use crate::process::{self, SpawnError};
 use crate::transport::Guest;
 
 /// The exit status for pipeward's own failures, as `env` and `timeout` use it.
@@ -40,6 +48,9 @@ Examples:
 
   Let Prometheus scrape it, and keep a record of every message:
     pipeward run --name git --metrics 127.0.0.1:9464 --journal git.jsonl -- uvx mcp-server-git
+
+  Take the command and its options from [transport.git] in a file:
+    pipeward run --config ~/.config/pipeward.toml --name git
 
 Sizes are bytes or have a unit (512KiB, 10MB). Durations need a unit (500ms, 90s, 5m).
 The exit status is the child's; 125 is pipeward's own failure, 126 and 127 a command that cannot start.
@@ -81,30 +92,49 @@ struct Cli {
 #[derive(Debug, Subcommand)]
 enum Command {
     /// Start a command, and relay between its stdio and pipeward's
-    #[command(after_help = RUN_EXAMPLES, override_usage = "pipeward run [OPTIONS] -- CMD...", args_override_self = true)]
+    #[command(after_help = RUN_EXAMPLES, override_usage = "pipeward run [OPTIONS] -- CMD...", args_override_self = true, arg = config_flag())]
     Run(Run),
 
     /// Listen on a socket, and start a command for each session
-    #[command(after_help = SERVE_EXAMPLES, override_usage = "pipeward serve --listen URL [OPTIONS] -- CMD...", args_override_self = true)]
+    #[command(after_help = SERVE_EXAMPLES, override_usage = "pipeward serve --listen URL [OPTIONS] -- CMD...", args_override_self = true, arg = config_flag())]
     Serve(Serve),
 
     /// Relay between pipeward's stdio and a remote end
-    #[command(after_help = CONNECT_EXAMPLES, override_usage = "pipeward connect [OPTIONS] URL\n       pipeward connect --link [OPTIONS] -- CMD...", args_override_self = true)]
+    #[command(after_help = CONNECT_EXAMPLES, override_usage = "pipeward connect [OPTIONS] URL\n       pipeward connect --link [OPTIONS] -- CMD...", args_override_self = true, arg = config_flag())]
     Connect(Connect),
 
     /// Be the one scrape target for all sidecars of this user on this host
     #[command(
         after_help = "Examples:\n  pipeward exporter --listen 127.0.0.1:9464",
-        args_override_self = true
+        args_override_self = true, arg = config_flag()
     )]
     Exporter(Exporter),
 
     /// Show what each sidecar is doing, the worst first, and which children died lately
     #[command(
         after_help = "Examples:\n  pipeward status --watch\n  pipeward status --json | jq .exits",
-        args_override_self = true
+        args_override_self = true, arg = config_flag()
     )]
     Status(Status),
+
+    /// Validate a config file, find each command, and print each transport's effective settings
+    #[command(after_help = "Examples:\n  pipeward check --config ~/.config/pipeward.toml")]
+    Check(Check),
+
+    /// Make an executable that runs a transport, for a gateway that takes one path or looks a name up
+    #[command(
+        after_help = "Examples:\n  pipeward shim --config ~/.config/pipeward.toml --name claude ~/shims/claude"
+    )]
+    Shim(Shim),
+
+    /// Print a shell's completion script
+    #[command(
+        after_help = "Examples:\n  pipeward completions bash > ~/.local/share/bash-completion/completions/pipeward"
+    )]
+    Completions {
+        /// The shell that will load it
+        shell: Shell,
+    },
 }
 
 /// Runs the `pipeward` command line.
@@ -125,12 +155,11 @@ pub fn main() -> ExitCode {
             return outcome.map_or(OWN_FAILURE, |code| code as u8).into();
         }
     }
-    match parse(arguments) {
-        Ok(Command::Run(run)) => run.main(),
-        Ok(Command::Serve(serve)) => serve.main(),
-        Ok(Command::Connect(connect)) => connect.main(),
-        Ok(Command::Exporter(exporter)) => exporter.main(),
-        Ok(Command::Status(status)) => status.main(),
+    if let Some(shim) = shim::own_settings() {
+        return shim::act(&shim, arguments.get(1..).unwrap_or_default());
+    }
+    match parse::parse(arguments) {
+        Ok(command) => command.main(),
         Err(error) => {
             let _ = error.print();
             if error.use_stderr() { OWN_FAILURE.into() } else { ExitCode::SUCCESS }
@@ -138,16 +167,50 @@ pub fn main() -> ExitCode {
     }
 }
 
-fn parse(arguments: Vec<OsString>) -> Result<Command, clap::Error> {
-    let command = Cli::try_parse_from(arguments)?.command;
-    let checked = match &command {
-        Command::Run(run) => run.check(),
-        Command::Serve(serve) => serve.check(),
-        Command::Connect(connect) => connect.check(),
-        Command::Exporter(_) | Command::Status(_) => Ok(()),
-    };
-    checked.map_err(|text| Cli::command().error(ErrorKind::ArgumentConflict, text))?;
-    Ok(command)
+impl Command {
+    fn main(self) -> ExitCode {
+        match self {
+            Self::Run(run) => run.main(),
+            Self::Serve(serve) => serve.main(),
+            Self::Connect(connect) => connect.main(),
+            Self::Exporter(exporter) => exporter.main(),
+            Self::Status(status) => status.main(),
+            Self::Check(check) => check.main(),
+            Self::Shim(shim) => shim.main(),
+            Self::Completions { shell } => completions(shell),
+        }
+    }
+}
+
+fn complain(text: impl Display) {
+    let _ = writeln!(io::stderr(), "pipeward: {text}");
+}
+
+fn fail(text: impl Display) -> ExitCode {
+    complain(text);
+    OWN_FAILURE.into()
+}
+
+fn not_started(error: &SpawnError) -> ExitCode {
+    complain(&error.text);
+    ExitCode::from(error.code as u8)
+}
+
+/// A reader that left early, as `head` does, is no failure.
+fn print(text: &[u8]) -> ExitCode {
+    match io::stdout().write_all(text).and_then(|()| io::stdout().flush()) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            fail(format!("cannot write to stdout: {error}"))
+        }
+        _ => ExitCode::SUCCESS,
+    }
+}
+
+fn completions(shell: Shell) -> ExitCode {
+    // The generator panics if a write fails, so it gets memory to write to.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "pipeward", &mut script);
+    print(&script)
 }
 
 /// How a request fails that found no session.

@@ -1,12 +1,11 @@
 //! `pipeward run`: the relay between pipeward's own stdio and a child.
 
 use std::ffi::OsString;
-use std::io::{self, Write};
 use std::process::ExitCode;
 use std::time::Instant;
 
 use super::stage::{cannot_set_up, perform, unless_signalled};
-use super::turn_away;
+use super::{not_started, turn_away};
 use crate::config::{ChildOptions, LinkOptions, Options, StdioOptions};
 use crate::driver::{Driver, Gateway, Upstream};
 use crate::link::{self, Link};
@@ -20,7 +19,7 @@ pub struct Run {
     #[arg(value_name = "CMD", required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
     #[command(flatten)]
-    options: Options,
+    pub(super) options: Options,
     #[command(flatten)]
     child: ChildOptions,
     #[command(flatten)]
@@ -39,9 +38,7 @@ impl Run {
         let Self { command, options, child, stdio, link } = self;
         // A gateway that speaks the link could not talk to the command itself.
         if let Some((program, arguments)) = command.split_first().filter(|_| is_disabled() && !link.link) {
-            let error = process::exec_directly(program, arguments);
-            let _ = writeln!(io::stderr(), "pipeward: {}", error.text);
-            return ExitCode::from(error.code as u8);
+            return not_started(&process::exec_directly(program, arguments, &options.surroundings));
         }
         let settings =
             Settings { exit_with_parent: stdio.exit_with_parent, ..options.relay_settings(command) };
@@ -60,7 +57,7 @@ impl Run {
                     Err(status) => return Ok(status),
                 },
             };
-            let (launch, spawner) = (child.launch(command), signals.spawner());
+            let (launch, spawner) = (child.launch(command, options), signals.spawner());
             let driver = Driver::start(
                 settings,
                 &stage.hub,

@@ -1,7 +1,12 @@
 //! The options, each defined once.
 
+mod document;
+mod file;
+mod keys;
+mod layers;
 mod name;
 mod network;
+mod paths;
 mod processes;
 mod spill;
 mod state;
@@ -13,6 +18,10 @@ use std::time::Duration;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 
+pub use self::document::{Document, VERSION};
+pub use self::file::{File, Table};
+pub use self::keys::{Key, Keys};
+pub use self::layers::{Layers, Origin, Setting};
 pub use self::network::{ConnectOptions, LinkOptions, ServeOptions};
 pub use self::processes::{ChildOptions, StdioOptions};
 use self::spill::SpillOptions;
@@ -20,13 +29,14 @@ pub use self::state::{LogOptions, StateOptions};
 use self::units::Limit;
 pub use self::units::address;
 use crate::dialect;
+use crate::process::Surroundings;
 use crate::relay::{self, DialectChoice, OnStall, Settings, Timeouts};
 use crate::wire::Framing;
 
 /// What every relay has.
 #[derive(Clone, Debug, clap::Args)]
 pub struct Options {
-    /// Name in errors, logs and the `transport` label [default: from the command]
+    /// Name in errors, logs and the `transport` label, and the transport to take from --config [default: from the command]
     #[arg(long, value_parser = name::given, help_heading = "Messages")]
     pub name: Option<String>,
 
@@ -116,6 +126,10 @@ pub struct Options {
 
     #[command(flatten)]
     pub log: LogOptions,
+
+    /// Only a file sets these: on a command line, every user could read the values.
+    #[arg(skip)]
+    pub surroundings: Surroundings,
 }
 
 fn dialect_choice() -> impl TypedValueParser<Value = DialectChoice> {
@@ -163,7 +177,7 @@ impl Options {
             eof_is_goodbye: false,
             child_needs_newline: false,
             answers_show_stderr: true,
-            secrets: relay::secrets_among(&words, environment),
+            secrets: relay::secrets_among(&words, environment.chain(self.surroundings.env.clone())),
         }
     }
 }

@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use super::Options;
 use crate::process::{Launch, Spare, Sweep};
 
 #[derive(Clone, Debug, clap::Args)]
@@ -53,9 +54,10 @@ impl ChildOptions {
         Sweep { spare_of_server, spare_of_other, grace }
     }
 
-    pub fn launch(&self, command: &[OsString]) -> Launch {
+    pub fn launch(&self, command: &[OsString], options: &Options) -> Launch {
         Launch {
             command: command.to_vec(),
+            surroundings: options.surroundings.clone(),
             oom_score_adj: self.oom_score_adj,
             cgroup_dir: self.cgroup_dir.clone(),
         }

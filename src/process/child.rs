@@ -14,7 +14,7 @@ use tokio::sync::oneshot;
 use super::oom::OomWatch;
 use super::orders::{Assignment, Order, Report, Spare, decode, encode};
 use super::ward::{KILL_WAIT, Ward};
-use super::{Reaper, SpawnError};
+use super::{Reaper, SpawnError, Surroundings};
 use crate::sys::{self, Process, Status, Usage};
 
 #[derive(Clone, Debug)]
@@ -26,6 +26,7 @@ pub enum Ended {
 #[derive(Debug)]
 pub struct Child {
     program: OsString,
+    surroundings: Surroundings,
     reaper: Reaper,
     /// The guardian's reports, until it closes its socket.
     reports: Option<Lines<BufReader<UnixStream>>>,
@@ -53,6 +54,7 @@ impl Child {
         Ok(Self {
             ward: Ward::new(0, assignment.leads_group, None),
             program: assignment.command.into_iter().next().unwrap_or_default(),
+            surroundings: assignment.surroundings,
             reaper: reaper.clone(),
             reports: Some(BufReader::with_capacity(256, UnixStream::from_std(control)?).lines()),
             guardian_pid: guardian,
@@ -153,6 +155,7 @@ impl Child {
                 Some(Report::NotStarted(errno)) => {
                     return Poll::Ready(Err(SpawnError::new(
                         &self.program,
+                        &self.surroundings,
                         &io::Error::from_raw_os_error(errno),
                     )));
                 }

@@ -5,7 +5,6 @@ use std::io::{self, BufRead, BufReader, Write};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
-use std::process::Command;
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec};
@@ -45,7 +44,7 @@ fn start(assignment: &Assignment, inherited: Vec<OwnedFd>, control: &Control) ->
         )));
     }
     let (program, arguments) = assignment.command.split_first()?;
-    let mut command = Command::new(program);
+    let mut command = assignment.surroundings.command(program);
     command.args(arguments);
     assignment.signals.restore_in(&mut command);
 

@@ -15,6 +15,7 @@ mod orders;
 mod reaper;
 mod signals;
 mod spawn;
+mod surroundings;
 mod ward;
 
 pub use child::{Child, Ended};
@@ -23,4 +24,5 @@ pub use hooks::{Hooks, MINDER_NAME, mind};
 pub use orders::{Spare, Sweep};
 pub use reaper::Reaper;
 pub use signals::{Notice, Signals};
-pub use spawn::{Launch, SpawnError, Spawner, exec_directly};
+pub use spawn::{Launch, SpawnError, Spawner, exec_directly, find_program};
+pub use surroundings::Surroundings;

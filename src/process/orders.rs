@@ -7,6 +7,7 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::Surroundings;
 use crate::sys::{SignalState, Status};
 
 /// The first line to the guardian. The command does not go in its arguments, where a `pkill -f` meant
@@ -14,6 +15,7 @@ use crate::sys::{SignalState, Status};
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Assignment {
     pub command: Vec<OsString>,
+    pub surroundings: Surroundings,
     /// The child leads a new process group, rather than share pipeward's.
     pub leads_group: bool,
     pub oom_score_adj: Option<i32>,

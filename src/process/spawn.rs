@@ -10,9 +10,11 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Instant;
 
+use rustix::fs::{Access, access};
+
 use super::oom::OomWatch;
 use super::orders::{Assignment, encode};
-use super::{Child, GUARDIAN_NAME, Reaper};
+use super::{Child, GUARDIAN_NAME, Reaper, Surroundings};
 use crate::sys::{self, SignalState};
 
 /// How to start a child.
@@ -20,6 +22,7 @@ use crate::sys::{self, SignalState};
 pub struct Launch {
     /// The program and its arguments. Never empty.
     pub command: Vec<OsString>,
+    pub surroundings: Surroundings,
     pub oom_score_adj: Option<i32>,
     pub cgroup_dir: Option<PathBuf>,
 }
@@ -73,6 +76,7 @@ impl Launch {
         }
         let assignment = Assignment {
             command: self.command.clone(),
+            surroundings: self.surroundings.clone(),
             leads_group: spawner.leads_group,
             oom_score_adj: self.oom_score_adj,
             signals: spawner.signals,
@@ -84,10 +88,34 @@ impl Launch {
 }
 
 /// Replaces this process with the command. Returns only if that fails.
-pub fn exec_directly(program: &OsStr, arguments: &[OsString]) -> SpawnError {
-    let mut command = Command::new(program);
+pub fn exec_directly(program: &OsStr, arguments: &[OsString], surroundings: &Surroundings) -> SpawnError {
+    let mut command = surroundings.command(program);
     SignalState::take_over(&[]).restore_in(&mut command);
-    SpawnError::new(program, &command.args(arguments).exec())
+    SpawnError::new(program, surroundings, &command.args(arguments).exec())
+}
+
+/// The file that a child would run, leaving out the shims that `is_shim` knows.
+pub fn find_program(
+    program: &OsStr,
+    surroundings: &Surroundings,
+    is_shim: impl Fn(&Path) -> bool,
+) -> Result<PathBuf, SpawnError> {
+    let (shims, files): (Vec<_>, Vec<_>) =
+        surroundings.candidates(program).into_iter().partition(|path| is_shim(path));
+    let runnable = files.iter().find(|path| path.is_file() && access(*path, Access::EXEC_OK).is_ok());
+    let errno = match (runnable, shims.first()) {
+        (Some(path), _) if surroundings.check_cwd().is_ok() => return Ok(path.clone()),
+        (None, Some(shim)) if files.is_empty() => {
+            let text = format!(
+                "cannot start `{}`: it is a shim, and the real command was not found. Give its full path in `command`",
+                shim.display()
+            );
+            return Err(SpawnError { code: 127, text });
+        }
+        _ if files.is_empty() => libc::ENOENT,
+        _ => libc::EACCES,
+    };
+    Err(SpawnError::new(program, surroundings, &io::Error::from_raw_os_error(errno)))
 }
 
 impl SpawnError {
@@ -95,18 +123,23 @@ impl SpawnError {
         Self { code: 125, text: format!("cannot start the child's guardian process: {error}") }
     }
 
-    pub(super) fn new(program: &OsStr, error: &io::Error) -> Self {
+    pub(super) fn new(program: &OsStr, surroundings: &Surroundings, error: &io::Error) -> Self {
         let whole = crate::wire::printable(program.as_bytes());
-        let found = locate(program).is_some();
+        let found = !surroundings.candidates(program).is_empty();
         // Arguments, a variable or a URL that were put where the program belongs may hold a secret.
         let cut = whole.find([' ', '=', '\n', ':']).filter(|_| !found);
         let shown = cut.map_or(whole.clone(), |at| format!("{}...", &whole[..=at]));
+        // A failed `chdir` and a failed `exec` give the same numbers.
+        if let Err(why) = surroundings.check_cwd() {
+            return Self { code: 125, text: format!("cannot start `{shown}`: {why}") };
+        }
         let (code, why) = match (error.raw_os_error(), cut.map(|at| &whole[at..=at])) {
             (Some(libc::ENOENT), _) if found => (127, "the interpreter in its #! line, or its dynamic loader, does not exist. A script with CRLF line ends does this too".into()),
             (Some(libc::ENOENT), Some("=")) => (127, "command not found. To set a variable, put `env` in front".into()),
             (Some(libc::ENOENT), Some(":")) => (127, "command not found. `run` takes a command, not a URL".into()),
             (Some(libc::ENOENT), Some(_)) => (127, "command not found. Give the program and each argument as separate words".into()),
             (Some(libc::ENOENT), None) if whole.contains('/') => (127, "no such file".into()),
+            (Some(libc::ENOENT), None) if surroundings.own_path().is_some() => (127, "command not found in the PATH that `env` sets".into()),
             (Some(libc::ENOENT), None) => (127, "command not found in PATH. Give its full path: clients often start servers with a short PATH".into()),
             (Some(libc::EACCES), _) => (126, "permission denied. It must be an executable file (chmod +x)".into()),
             (Some(libc::EAGAIN | libc::ENOMEM | libc::EMFILE | libc::ENFILE), _) => (125, format!("out of processes, memory or descriptors: {error}")),
@@ -114,14 +147,4 @@ impl SpawnError {
         };
         Self { code, text: format!("cannot start `{shown}`: {why}") }
     }
-}
-
-/// The file that `program` names, by way of PATH if it has no slash.
-fn locate(program: &OsStr) -> Option<PathBuf> {
-    if program.as_bytes().contains(&b'/') {
-        return Some(PathBuf::from(program)).filter(|path| path.exists());
-    }
-    std::env::split_paths(&std::env::var_os("PATH")?)
-        .map(|directory| directory.join(program))
-        .find(|path| Path::is_file(path))
 }

@@ -48,6 +48,17 @@ fn what_follows_the_command_is_the_commands() {
 }
 
 #[test]
+fn completions_offer_commands_and_options() {
+    let script = r#"eval "$("$PIPEWARD" completions bash)"
+        offer() { COMP_WORDS=(pipeward "$@"); COMP_CWORD=$#; _pipeward pipeward "${@: -1}" ""; echo "${COMPREPLY[@]}"; }
+        offer sh; offer run --conf"#;
+    assert_eq!(setup("bash").args(&["-c", script]).start().finish().stdout, "shim\n--config\n");
+    for shell in ["zsh", "fish"] {
+        assert!(invoke(&format!("completions {shell}")).stdout.contains("stall-timeout"), "{shell}");
+    }
+}
+
+#[test]
 fn the_reference_lists_every_option_and_no_other() {
     let options = |text: &str, lead: &str| -> Vec<String> {
         let names =
@@ -57,7 +68,8 @@ fn the_reference_lists_every_option_and_no_other() {
         names.dedup();
         names
     };
-    let help = ["run", "serve", "connect"].map(|command| invoke(&format!("{command} --help")).stdout);
+    let help = ["run", "serve", "connect", "exporter", "status", "check", "shim"]
+        .map(|command| invoke(&format!("{command} --help")).stdout);
     assert!(help.iter().all(|help| help.contains("Examples:")));
     assert_eq!(options(include_str!("../../docs/reference.md"), "| `--"), options(&help.concat(), "--"));
 }

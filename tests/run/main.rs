@@ -3,8 +3,10 @@
 mod access;
 mod agents;
 mod backpressure;
+mod check;
 mod child_ends;
 mod command_line;
+mod config;
 mod dirty_stdout;
 mod events;
 mod framing;
@@ -14,6 +16,7 @@ mod link_cuts;
 mod liveness;
 mod processes;
 mod real_client;
+mod shim;
 mod sockets;
 mod spill;
 mod stdio;

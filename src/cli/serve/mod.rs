@@ -42,7 +42,7 @@ pub struct Serve {
     #[command(flatten)]
     link: LinkOptions,
     #[command(flatten)]
-    options: Options,
+    pub(super) options: Options,
     #[command(flatten)]
     child: ChildOptions,
 }
@@ -78,7 +78,7 @@ impl Serve {
             door,
             settings,
             link: link.settings(options),
-            launch: child.launch(command),
+            launch: child.launch(command, options),
             spawner: signals.spawner(),
             sweep: child.sweep(options.grace),
             max_sessions: own.max_sessions as usize,

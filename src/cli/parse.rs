@@ -1,0 +1,156 @@
+//! From the command line, and the file that it may name, to a command.
+
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+
+use clap::builder::{BoolValueParser, Resettable};
+use clap::error::ErrorKind;
+use clap::{Arg, ArgAction, CommandFactory, Parser};
+
+use super::{Cli, Command};
+use crate::config::{File, Keys, Layers};
+
+/// A subcommand with this flag has its options as keys.
+pub fn config_flag() -> Arg {
+    Arg::new("config")
+        .long("config")
+        .value_name("FILE")
+        .value_parser(clap::value_parser!(PathBuf))
+        .help("Take options from this TOML file. A flag beats it, and `--FLAG=false` turns off a switch that it turns on")
+        .help_heading("Configuration")
+}
+
+pub fn keys() -> Keys {
+    Keys::of(&Cli::command())
+}
+
+pub fn parse(arguments: Vec<OsString>) -> Result<Command, clap::Error> {
+    if !may_have_layers(&arguments) {
+        return parse_whole(arguments);
+    }
+    let keys = keys();
+    let has_keys = |name: &str| keys.of_command(name).next().is_some();
+    let lenient = Cli::command().mut_subcommands(|command| {
+        if has_keys(command.get_name()) { command.mut_args(as_top_layer) } else { command }
+    });
+    let matches = match lenient.try_get_matches_from(&arguments) {
+        Err(error) if error.kind() == ErrorKind::DisplayHelp => return parse_whole(arguments),
+        matches => matches?,
+    };
+    let Some((subcommand, flags)) = matches.subcommand().filter(|(name, _)| has_keys(name)) else {
+        return parse_whole(arguments);
+    };
+    let name = flags.try_get_one::<String>("name").ok().flatten().map(String::as_str);
+    let mut layers = Layers::new(&keys, subcommand, name);
+    layers.add_flags(flags);
+    let Some(path) = flags.get_one::<PathBuf>("config") else { return parse_whole(layers.command_line()) };
+    let configured = File::read(path, &keys).and_then(|file| {
+        layers.add_file(&file)?;
+        parse_layers(&layers, &file)
+    });
+    configured.map_err(|text| clap::Error::raw(ErrorKind::InvalidValue, text + "\n"))
+}
+
+/// Lets a plain command line skip all work on keys. A word of the child's may match, which only costs time.
+fn may_have_layers(arguments: &[OsString]) -> bool {
+    let words = arguments.iter().map(|word| word.as_bytes()).take_while(|&word| word != b"--");
+    words
+        .filter(|word| word.starts_with(b"--"))
+        .any(|word| word.starts_with(b"--config") || word.ends_with(b"=false") || word.ends_with(b"=true"))
+}
+
+/// What an option needs may come from the file, and a switch may have to be turned off.
+fn as_top_layer(arg: Arg) -> Arg {
+    let arg = Keys::optional(arg).requires(Resettable::Reset);
+    if !matches!(arg.get_action(), ArgAction::SetTrue) {
+        return arg;
+    }
+    // Without the `=`, `run --link cmd` would take `cmd` for the value.
+    arg.action(ArgAction::Set)
+        .num_args(0..=1)
+        .require_equals(true)
+        .default_missing_value("true")
+        .value_parser(BoolValueParser::new())
+        .conflicts_with(Resettable::Reset)
+}
+
+/// The command that `layers` come to, with `file` added to them.
+pub fn parse_layers(layers: &Layers, file: &File) -> Result<Command, String> {
+    let mut command = parse_whole(layers.command_line()).map_err(|error| {
+        let text = error.to_string();
+        let cause = text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default();
+        let cause = cause.split_whitespace().collect::<Vec<_>>().join(" ");
+        let hint = match (cause.contains("<URL>") && layers.subcommand == "connect", cause.contains("<CMD>"))
+        {
+            _ if error.kind() != ErrorKind::MissingRequiredArgument => "",
+            (true, _) | (_, true) if layers.name.is_none() => ". Choose a transport with --name",
+            (true, _) => ". Give the transport a `url`",
+            (_, true) if !layers.is_on("command") => ". Give the transport a `command`",
+            _ => "",
+        };
+        file.error(layers.name.as_deref(), cause + hint)
+    })?;
+    let options = match &mut command {
+        Command::Run(run) => &mut run.options,
+        Command::Serve(serve) => &mut serve.options,
+        Command::Connect(connect) => &mut connect.options,
+        _ => return Ok(command),
+    };
+    options.surroundings = layers.surroundings();
+    Ok(command)
+}
+
+fn parse_whole(arguments: Vec<OsString>) -> Result<Command, clap::Error> {
+    let command = Cli::try_parse_from(arguments)?.command;
+    let checked = match &command {
+        Command::Run(run) => run.check(),
+        Command::Serve(serve) => serve.check(),
+        Command::Connect(connect) => connect.check(),
+        _ => Ok(()),
+    };
+    checked.map_err(|text| Cli::command().error(ErrorKind::ArgumentConflict, text))?;
+    Ok(command)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    #[test]
+    fn the_docs_list_every_key_under_its_kind_and_no_other() {
+        let keys = keys();
+        let defined = keys.all().filter_map(|key| keys.get(key.name())).map(|key| {
+            let kind = match key.value_name() {
+                _ if key.is_switch() => "Switch",
+                _ if key.is_list() => "List",
+                "SIZE" => "Size",
+                "DURATION" => "Duration",
+                "N" => "Number",
+                "FILE" | "DIR" => "Path",
+                "URL" => "URL",
+                _ => "Text",
+            };
+            (kind, key.name())
+        });
+        let defined: BTreeSet<_> = defined.chain([("Path", "cwd"), ("Table", "env")]).collect();
+        let section = include_str!("../../docs/configuration.md").split("\n## Keys\n").nth(1).unwrap();
+        let rows = section.lines().skip_while(|line| !line.starts_with("|-")).skip(1);
+        let documented = rows.take_while(|line| line.starts_with('|')).flat_map(|row| {
+            let cells: Vec<&str> = row.split('|').map(str::trim).collect();
+            cells[3].split(", ").map(move |key| (cells[1], key.trim_matches('`')))
+        });
+        let differing: Vec<_> = defined.symmetric_difference(&documented.collect()).copied().collect();
+        assert_eq!(differing, [], "mend the table of keys in docs/configuration.md");
+    }
+
+    #[test]
+    fn a_path_is_named_so_that_a_file_resolves_it() {
+        let path = clap::value_parser!(PathBuf).type_id();
+        for key in keys().all().filter(|key| key.arg.get_value_parser().type_id() == path) {
+            assert!(matches!(key.value_name(), "FILE" | "DIR"), "{}", key.name());
+        }
+    }
+}

@@ -1,0 +1,117 @@
+//! `pipeward shim`: putting a shim in place.
+
+use std::fs::{self, OpenOptions};
+use std::io::{self, Read};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use super::{is_shim, settings_of, transport};
+use crate::cli::parse::{keys, parse_layers};
+use crate::cli::{complain, fail, print};
+use crate::config::{File, VERSION};
+use crate::process::find_program;
+use crate::sys::own_executable;
+
+/// Heads the settings. So it is also in every pipeward binary, which tells a shim from a program that an
+/// installer has since put in its place. Later releases must keep these words.
+static HEADING: &str = "# This file makes the executable beside it a pipeward shim.";
+
+#[derive(Debug, clap::Args)]
+pub struct Shim {
+    /// The TOML file. The shim reads it at each start
+    #[arg(long, value_name = "FILE")]
+    config: PathBuf,
+    /// The transport to run. The shim's arguments follow its `command`
+    #[arg(long)]
+    name: String,
+    /// Where to put the shim. Its settings go in PATH.pipeward.toml
+    path: PathBuf,
+}
+
+impl Shim {
+    pub fn main(&self) -> ExitCode {
+        match self.install() {
+            Ok(()) => {
+                print(format!("{} now runs [transport.{}]\n", self.path.display(), self.name).as_bytes())
+            }
+            Err(why) => fail(why),
+        }
+    }
+
+    fn install(&self) -> Result<(), String> {
+        let keys = keys();
+        let file = File::read(&self.config, &keys)?;
+        let (layers, program) = transport(&keys, &file, &self.name)?;
+        parse_layers(&layers, &file)?;
+        self.write().map_err(|error| format!("cannot put a shim at {}: {error}", self.path.display()))?;
+        // The gateway may have another PATH, so this is no failure.
+        if let Err(error) = find_program(&program, &layers.surroundings(), is_shim) {
+            complain(format!("warning: {}", error.text));
+        }
+        Ok(())
+    }
+
+    fn write(&self) -> io::Result<()> {
+        let path = &self.path;
+        if path.file_name().is_none_or(|name| !path.as_os_str().as_bytes().ends_with(name.as_bytes()))
+            || path.is_dir()
+        {
+            return Err(io::Error::other("that is a directory. Add the name of the command"));
+        }
+        if !may_replace(path)? {
+            return Err(io::Error::other(
+                "something else is there. Choose a directory that comes earlier in the gateway's PATH",
+            ));
+        }
+        let config = std::path::absolute(&self.config)?;
+        let config = config.to_str().ok_or(io::Error::other("the path of --config is not UTF-8"))?;
+        let [config, name] = [config, &self.name].map(toml::Value::from);
+        let heading = std::hint::black_box(HEADING);
+        let settings = format!("{heading}\nversion = {VERSION}\nconfig = {config}\nname = {name}\n");
+
+        fs::create_dir_all(path.parent().unwrap_or(path))?;
+        let binary = Draft::new(path, 0o755, fs::File::open(own_executable())?)?;
+        // The settings come first: without them, the copy would take a gateway's arguments for its own.
+        Draft::new(&settings_of(path), 0o600, settings.as_bytes())?.publish()?;
+        binary.publish()
+    }
+}
+
+fn may_replace(path: &Path) -> io::Result<bool> {
+    match path.symlink_metadata() {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(true),
+        Err(error) => Err(error),
+        Ok(found) => Ok(found.is_file()
+            && is_shim(path)
+            && memchr::memmem::find(&fs::read(path)?, HEADING.as_bytes()).is_some()),
+    }
+}
+
+/// A whole file beside its destination. A rename replaces even a shim that is running, and never in part.
+struct Draft {
+    path: PathBuf,
+    destination: PathBuf,
+}
+
+impl Draft {
+    fn new(destination: &Path, mode: u32, mut content: impl Read) -> io::Result<Self> {
+        let path = destination.with_added_extension(format!("{}.tmp", std::process::id()));
+        let mut file = OpenOptions::new().write(true).create_new(true).mode(mode).open(&path)?;
+        let draft = Self { path, destination: destination.into() };
+        io::copy(&mut content, &mut file)?;
+        file.sync_all()?;
+        Ok(draft)
+    }
+
+    fn publish(self) -> io::Result<()> {
+        fs::rename(&self.path, &self.destination)
+    }
+}
+
+impl Drop for Draft {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.path);
+    }
+}

@@ -1,0 +1,125 @@
+//! A versioned TOML file, and errors that point into it. They never quote it, since it may hold secrets.
+
+use std::fmt::Display;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+use toml::de::{DeTable, DeValue};
+
+/// The format of the config file, and of a shim's settings.
+pub const VERSION: u32 = 1;
+/// Room for thousands of transports, and an end to reading a wrong file such as /dev/zero.
+const MAX_SIZE: u64 = 4 << 20;
+
+pub struct Document {
+    /// As the user gave it.
+    pub path: PathBuf,
+    /// Without `version`.
+    pub root: Vec<Item>,
+    /// The offset of each newline.
+    newlines: Vec<usize>,
+}
+
+pub struct Item {
+    pub key: String,
+    pub line: usize,
+    pub value: Value,
+}
+
+pub enum Value {
+    /// A string or a number, as a command line would have it.
+    Text(String),
+    Truth(bool),
+    List(Vec<Value>),
+    /// In the order of their lines.
+    Table(Vec<Item>),
+    /// A date, or text with a NUL, which no argument or variable can hold.
+    Unusable,
+}
+
+impl Value {
+    pub fn text(&self) -> Option<&str> {
+        match self {
+            Self::Text(text) => Some(text),
+            Self::Truth(truth) => Some(if *truth { "true" } else { "false" }),
+            _ => None,
+        }
+    }
+}
+
+impl Document {
+    pub fn read(path: &Path) -> Result<Self, String> {
+        let bytes = read(path).map_err(|error| format!("cannot read {}: {error}", path.display()))?;
+        let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
+        let newlines = memchr::memchr_iter(b'\n', bytes).collect();
+        let mut document = Self { path: path.into(), root: Vec::new(), newlines };
+        let text = str::from_utf8(bytes).map_err(|error| {
+            document.error(document.line_at(error.valid_up_to()), "this is not UTF-8. Save the file as UTF-8")
+        })?;
+        let root = DeTable::parse(text)
+            .map_err(|error| {
+                let line = document.line_at(error.span().map_or(0, |span| span.start));
+                document.error(line, format!("not valid TOML: {}", error.message()))
+            })?
+            .into_inner();
+        document.root = document.items(root);
+        if let Some(version) = document.root.extract_if(.., |item| item.key == "version").last()
+            && version.value.text() != Some(&VERSION.to_string())
+        {
+            let why = format!(
+                "this pipeward reads only `version = {VERSION}`. A later format needs a later pipeward"
+            );
+            return Err(document.error(version.line, why));
+        }
+        Ok(document)
+    }
+
+    fn items(&self, table: DeTable) -> Vec<Item> {
+        let items = table.into_iter().map(|(key, value)| Item {
+            line: self.line_at(key.span().start),
+            key: key.into_inner().into_owned(),
+            value: self.value(value.into_inner()),
+        });
+        let mut items: Vec<Item> = items.collect();
+        items.sort_by_key(|item| item.line);
+        items
+    }
+
+    fn value(&self, value: DeValue) -> Value {
+        match value {
+            DeValue::String(text) if !text.contains('\0') => Value::Text(text.into_owned()),
+            DeValue::Integer(number) => i128::from_str_radix(number.as_str(), number.radix())
+                .map_or(Value::Unusable, |number| Value::Text(number.to_string())),
+            DeValue::Float(number) => Value::Text(number.as_str().into()),
+            DeValue::Boolean(truth) => Value::Truth(truth),
+            DeValue::Array(list) => {
+                Value::List(list.into_iter().map(|value| self.value(value.into_inner())).collect())
+            }
+            DeValue::Table(table) => Value::Table(self.items(table)),
+            DeValue::String(_) | DeValue::Datetime(_) => Value::Unusable,
+        }
+    }
+
+    fn line_at(&self, offset: usize) -> usize {
+        1 + self.newlines.partition_point(|&newline| newline < offset)
+    }
+
+    pub fn error(&self, line: usize, text: impl Display) -> String {
+        format!("{}:{line}: {text}", self.path.display())
+    }
+}
+
+fn read(path: &Path) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    if std::fs::File::open(path)?.take(MAX_SIZE + 1).read_to_end(&mut bytes)? as u64 > MAX_SIZE {
+        return Err(io::Error::other("it is larger than 4 MiB"));
+    }
+    Ok(bytes)
+}
+
+/// The name most like `typed`.
+pub fn nearest<'a>(typed: &str, names: impl Iterator<Item = &'a str>) -> Option<&'a str> {
+    let typed = typed.trim().trim_start_matches('-').to_lowercase().replace('_', "-");
+    let likeness = |name: &str| strsim::jaro_winkler(&typed, name) + strsim::sorensen_dice(&typed, name);
+    names.max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
+}
