@@ -59,7 +59,8 @@ impl Document {
         let root = DeTable::parse(text)
             .map_err(|error| {
                 let line = document.line_at(error.span().map_or(0, |span| span.start));
-                document.error(line, format!("not valid TOML: {}", error.message()))
+                let hint = text.lines().nth(line - 1).map_or("", look_alike);
+                document.error(line, format!("not valid TOML: {}{hint}", error.message()))
             })?
             .into_inner();
         document.root = document.items(root);
@@ -106,6 +107,17 @@ impl Document {
 
     pub fn error(&self, line: usize, text: impl Display) -> String {
         format!("{}:{line}: {text}", self.path.display())
+    }
+}
+
+/// Text pasted from a web page or a chat brings characters that look right.
+fn look_alike(line: &str) -> &'static str {
+    if line.contains(|c: char| c.is_whitespace() && !c.is_ascii()) {
+        ". The line has a no-break or other special space: type a plain one"
+    } else if line.contains(['“', '”', '‘', '’']) {
+        ". The line has curly quotes: type straight ones"
+    } else {
+        ""
     }
 }
 

@@ -98,6 +98,8 @@ fn an_error_gives_the_line_and_what_to_write() {
         ("env.A = \"SECRET\\u0000\"", "2: `env.A`: write a string"),
         ("\nenv.A = SECRET", "3: not valid TOML"),
         ("env.A = \"SECRET", "2: not valid TOML"),
+        ("grace\u{a0}= '1s'", "no-break"),
+        ("env.A = “SECRET”", "curly quotes"),
         ("url = 'unix:s'\ncommand = ['sh', 'SECRET']", "cannot be used with"),
         (
             "listen = 'wss://:1'\ntls-cert = 'a'",
