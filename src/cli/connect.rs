@@ -95,7 +95,7 @@ impl Connect {
                     carriers.finished().await;
                 }
             };
-            stage.relay(driver, options, None, carriers_ended).await
+            stage.relay(driver, options, carriers_ended).await
         })
     }
 }
@@ -107,11 +107,7 @@ enum Way {
 }
 
 impl Way {
-    async fn open(
-        &self,
-        link: Option<link::Settings>,
-        patience: Duration,
-    ) -> Result<Upstream<'static>, Fault> {
+    async fn open(&self, link: Option<link::Settings>, patience: Duration) -> Result<Upstream, Fault> {
         let settings = match (self, link) {
             (_, Some(settings)) => settings,
             (Self::Socket(dialer, address), None) => {

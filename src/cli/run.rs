@@ -7,7 +7,7 @@ use std::time::Instant;
 use super::stage::{cannot_set_up, perform, unless_signalled};
 use super::{not_started, turn_away};
 use crate::config::{ChildOptions, LinkOptions, Options, StdioOptions};
-use crate::driver::{Driver, Gateway, Upstream};
+use crate::driver::{Driver, Gateway, Recipe, Upstream};
 use crate::link::{self, Link};
 use crate::relay::Settings;
 use crate::transport::{self, Guest, LinkEnd};
@@ -30,7 +30,7 @@ pub struct Run {
 
 impl Run {
     pub fn check(&self) -> Result<(), String> {
-        self.options.check()?;
+        self.child.check(&self.options)?;
         self.link.check(None, self.options.framing, "--framing")
     }
 
@@ -41,7 +41,7 @@ impl Run {
             return not_started(&process::exec_directly(program, arguments, &options.surroundings));
         }
         let settings =
-            Settings { exit_with_parent: stdio.exit_with_parent, ..options.relay_settings(command) };
+            Settings { exit_with_parent: stdio.exit_with_parent, ..child.relay_settings(options, command) };
         let name = settings.name.clone();
         perform(options, &name, stdio.signal_exit_code, async |stage, mut signals| {
             let streams = transport::stdio().map_err(cannot_set_up)?;
@@ -57,19 +57,19 @@ impl Run {
                     Err(status) => return Ok(status),
                 },
             };
-            let (launch, spawner) = (child.launch(command, options), signals.spawner());
-            let driver = Driver::start(
-                settings,
-                &stage.hub,
-                None,
-                Some(signals),
-                (gateway, Upstream::Child(&launch, &spawner)),
-            );
-            // They are the child's now. A copy held here would keep their other ends from seeing it close them.
-            drop(sys::inherited_descriptors());
-            stage
-                .relay(driver.map_err(cannot_set_up)?, options, Some(child.sweep(options.grace)), async {})
-                .await
+            let recipe = Recipe {
+                launch: child.launch(command, options),
+                spawner: signals.spawner(),
+                sweep: child.sweep(options.grace),
+            };
+            let has_one_child = !settings.care.revives();
+            let driver =
+                Driver::start(settings, &stage.hub, None, Some(signals), (gateway, Upstream::Child(recipe)));
+            if has_one_child {
+                // They are the child's now. A copy held here would keep their other ends from seeing it close them.
+                drop(sys::inherited_descriptors());
+            }
+            stage.relay(driver.map_err(cannot_set_up)?, options, async {}).await
         })
     }
 }

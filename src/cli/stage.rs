@@ -11,7 +11,7 @@ use super::OWN_FAILURE;
 use crate::config::{LogOptions, Options};
 use crate::driver::{self, Driver};
 use crate::observe::{self, Hook, Hub, Page, Reading, Stderr};
-use crate::process::{Hooks, Notice, Signals, Sweep};
+use crate::process::{Hooks, Notice, Signals};
 use crate::registry::{self, Folder, Publisher};
 use crate::sys::{self, Status};
 
@@ -115,7 +115,7 @@ impl Stage {
         &self,
         driver: Driver,
         options: &Options,
-        sweep: Option<Sweep>,
+
         last: impl Future<Output = ()>,
     ) -> Result<Status, String> {
         let driver = Rc::new(RefCell::new(driver));
@@ -127,7 +127,7 @@ impl Stage {
                 page(&mut driver.borrow_mut(), &hub, path)
             }));
         }
-        let (obituary, flushed) = driver::see_through(&driver, sweep).await;
+        let (obituary, flushed) = driver::see_through(&driver).await;
         let mut last = pin!(async {
             last.await;
             // The end of pid 1 is the end of all others.

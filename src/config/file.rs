@@ -147,6 +147,12 @@ impl<'a> File<'a> {
                 return Err("unknown key `args`. Arguments follow the program in `command`".into());
             }
             ("name", ..) => return Err("unknown key `name`. The name is the NAME of [transport.NAME]".into()),
+            (_, Value::Table(_), _) if self.keys.nearest(name) != "env" => {
+                return Err(format!(
+                    "unknown table `{}`. A name with a dot needs quotes, as in [transport.\"a.b\"]",
+                    name.escape_debug()
+                ));
+            }
             _ => return Err(unknown(name, self.keys.nearest(name))),
         };
         table.settings.push(Setting { key: name.clone(), values, needs, origin });

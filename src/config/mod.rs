@@ -1,5 +1,6 @@
 //! The options, each defined once.
 
+mod care;
 mod document;
 mod file;
 mod keys;
@@ -125,6 +126,9 @@ pub struct Options {
     pub state: StateOptions,
 
     #[command(flatten)]
+    pub additions: care::AdditionOptions,
+
+    #[command(flatten)]
     pub log: LogOptions,
 
     /// Only a file sets these: on a command line, every user could read the values.
@@ -149,7 +153,7 @@ impl Options {
         if matches!(self.dialect, DialectChoice::Raw) && self.framing != self.child_framing {
             return Err("--dialect raw has no messages to reframe: give --framing and --child-framing the same value, or choose another dialect".into());
         }
-        Ok(())
+        care::check(&self.additions.settings(), self.dialect)
     }
 
     pub fn relay_settings(&self, command: &[OsString]) -> Settings {
@@ -171,6 +175,7 @@ impl Options {
                 request: self.request_timeout.0,
             },
             on_stall: self.on_stall,
+            care: self.additions.settings(),
             drain_timeout: self.drain_timeout.0,
             grace: self.grace,
             exit_with_parent: false,

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::{Options, name, units};
 use crate::link::{self, MAX_WINDOW, MIN_FRAME};
-use crate::transport::{Address, TlsFiles, Token};
+use crate::transport::{Address, OPEN_TO_STRANGERS, TlsFiles, Token};
 use crate::wire::Framing;
 
 const MAX_FRAME: u64 = 16 << 20;
@@ -28,11 +28,11 @@ pub struct LinkOptions {
     pub resume_window: Duration,
 
     /// Time between heartbeats. After six with no word from the other end, the link is down
-    #[arg(long, value_name = "DURATION", default_value = "5s", value_parser = interval, requires = "link")]
+    #[arg(long, value_name = "DURATION", default_value = "5s", value_parser = units::interval, requires = "link")]
     pub heartbeat: Duration,
 
     /// How long opening a connection, or the other end's hello, may take
-    #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = interval)]
+    #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = units::interval)]
     pub handshake_timeout: Duration,
 }
 
@@ -86,10 +86,6 @@ fn frame_size(text: &str) -> Result<usize, String> {
     size.map(|size| size as usize).ok_or(format!("a record may be from {MIN_FRAME} bytes to 16MiB"))
 }
 
-fn interval(text: &str) -> Result<Duration, String> {
-    Some(units::duration(text)?).filter(|time| time.as_millis() >= 10).ok_or("this is at least 10ms".into())
-}
-
 fn origin(text: &str) -> Result<String, String> {
     let text = text.trim().trim_end_matches('/');
     let is_plain = |host: &str| !host.is_empty() && !host.contains(['/', '*', '?', '#', '@', ' ']);
@@ -125,6 +121,19 @@ impl LinkOptions {
             ));
         }
         Ok(())
+    }
+}
+
+impl ServeOptions {
+    pub fn check(&self) -> Result<(), String> {
+        if self.listen.is_secure() && self.security.tls_cert.is_none() {
+            return Err("listening on wss:// needs --tls-cert and --tls-key".into());
+        }
+        // A host's name is judged when it has been looked up.
+        if self.listen.is_public() && self.security.token_file.is_none() && !self.no_auth {
+            return Err(format!("cannot listen on {}: {OPEN_TO_STRANGERS}", self.listen));
+        }
+        self.security.check(Some(&self.listen))
     }
 }
 

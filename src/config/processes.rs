@@ -5,7 +5,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::Options;
+use super::care::{self, RevivalOptions};
 use crate::process::{Launch, Spare, Sweep};
+use crate::relay::Settings;
 
 #[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Processes")]
@@ -23,6 +25,9 @@ pub struct ChildOptions {
     /// The cgroup directory to read out-of-memory kills from [default: pipeward's own]
     #[arg(long, value_name = "DIR")]
     pub cgroup_dir: Option<PathBuf>,
+
+    #[command(flatten)]
+    pub revival: RevivalOptions,
 }
 
 #[derive(Clone, Debug, clap::Args)]
@@ -45,6 +50,16 @@ pub enum Orphans {
 }
 
 impl ChildOptions {
+    pub fn check(&self, options: &Options) -> Result<(), String> {
+        options.check()?;
+        care::check(&self.revival.added_to(options.additions.settings()), options.dialect)
+    }
+
+    pub fn relay_settings(&self, options: &Options, command: &[OsString]) -> Settings {
+        let settings = options.relay_settings(command);
+        Settings { care: self.revival.added_to(settings.care), ..settings }
+    }
+
     pub fn sweep(&self, grace: Duration) -> Sweep {
         let (spare_of_server, spare_of_other) = match self.orphans {
             Orphans::Auto => (Spare::Nothing, Spare::OtherSessions),

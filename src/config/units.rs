@@ -49,6 +49,10 @@ pub fn timeout(text: &str) -> Result<Limit, String> {
     }
 }
 
+pub fn interval(text: &str) -> Result<Duration, String> {
+    Some(duration(text)?).filter(|time| time.as_millis() >= 10).ok_or("this is at least 10ms".into())
+}
+
 pub fn address(text: &str) -> Result<String, String> {
     let text = text.trim();
     let (host, port) = text.rsplit_once(':').unwrap_or(("", text));

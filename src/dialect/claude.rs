@@ -49,6 +49,7 @@ pub static PROFILE: Profile = Profile {
     }),
     needs_envelope: false,
     serves_gateway: false,
+    can_be_healed: false,
     start: || Box::new(Claude::default()),
 };
 

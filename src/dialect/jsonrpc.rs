@@ -17,6 +17,7 @@ pub static PROFILE: Profile = Profile {
     announced_by: None,
     needs_envelope: false,
     serves_gateway: false,
+    can_be_healed: false,
     start: || Box::new(JsonRpc),
 };
 

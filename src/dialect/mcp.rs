@@ -1,12 +1,17 @@
 //! The Model Context Protocol: the legacy era, which opens with `initialize`, and the modern one,
 //! where each request names its version.
 
+mod additions;
+mod memory;
 mod results;
 
 use std::sync::LazyLock;
 
+pub use self::additions::{PING, Progress, pong, request_id_in, stamp_edit};
+pub use self::memory::{Intent, Memory, acknowledged_subscription};
 use super::{
-    Class, Dialect, Direction, Effect, Heading, Kind, Meaning, Profile, Refusal, Spilled, ToolResult, rpc,
+    Class, Dialect, Direction, Effect, Heading, Kind, Meaning, Profile, Refusal, Spilled, ToolResult,
+    TraceId, rpc,
 };
 use crate::wire::{Envelope, Fields, JSONRPC, METHOD, Node, Value, watch};
 
@@ -19,6 +24,7 @@ watch! {
     OFFERED_TOKEN = ["params", "_meta", "progressToken"];
     TOKEN = ["params", "progressToken"];
     REQUEST_ID = ["params", "requestId"];
+    TRACE_PARENT = ["params", "_meta", "traceparent"];
     NAME = ["params", "name"];
     IS_ERROR = ["result", "isError"];
     RESULT_TYPE = ["result", "resultType"];
@@ -31,6 +37,7 @@ pub static PROFILE: Profile = Profile {
     announced_by: None,
     needs_envelope: true,
     serves_gateway: true,
+    can_be_healed: true,
     start: || Box::new(Mcp),
 };
 
@@ -63,6 +70,15 @@ fn opened_by(envelope: &Envelope<'_>) -> bool {
     }
 }
 
+/// From W3C trace context: a version, the trace's id, the parent's id and flags, in hex with dashes between.
+fn trace_id(parent: &[u8]) -> Option<TraceId> {
+    let id = parent.get(3..35).filter(|id| {
+        parent[2] == b'-' && parent.get(35) == Some(&b'-') && id.iter().all(u8::is_ascii_hexdigit)
+    })?;
+    let id = u128::from_str_radix(str::from_utf8(id).ok()?, 16).ok().filter(|&id| id != 0)?;
+    Some(TraceId(id.to_be_bytes()))
+}
+
 struct Mcp;
 
 impl Dialect for Mcp {
@@ -74,6 +90,7 @@ impl Dialect for Mcp {
     ) -> Meaning<'a> {
         let mut meaning = Meaning::default();
         let Some(method) = heading.method.and_then(|method| method.text()) else { return meaning };
+        meaning.trace = envelope.text(TRACE_PARENT).and_then(|parent| trace_id(&parent));
         match (direction, heading.kind, &*method) {
             (Direction::ToChild, Kind::Request, b"subscriptions/listen")
             | (Direction::ToGateway, Kind::Request, b"ping") => meaning.class = Class::Standing,

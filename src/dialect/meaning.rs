@@ -69,6 +69,7 @@ pub struct Meaning<'a> {
     pub class: Class,
     /// For a request, the name of the tool that it calls.
     pub tool: Option<Value<'a>>,
+    pub trace: Option<TraceId>,
     pub effects: SmallVec<[Effect<'a>; 2]>,
 }
 
@@ -113,4 +114,14 @@ pub enum ToolResult {
     Error,
     /// The call will be made again, with more input.
     Interim,
+}
+
+/// The id of a distributed trace.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct TraceId(pub [u8; 16]);
+
+impl serde::Serialize for TraceId {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(&format_args!("{:032x}", u128::from_be_bytes(self.0)))
+    }
 }

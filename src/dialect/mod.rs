@@ -8,7 +8,7 @@ mod claude;
 mod codex;
 mod failure;
 mod jsonrpc;
-mod mcp;
+pub mod mcp;
 mod meaning;
 mod named;
 mod recent;
@@ -18,7 +18,7 @@ mod shorten;
 use std::sync::LazyLock;
 
 pub use self::failure::{Exit, Failure, Reason, Turn};
-pub use self::meaning::{Class, Direction, Effect, Heading, Kind, Meaning, SOLE_TOPIC, ToolResult};
+pub use self::meaning::{Class, Direction, Effect, Heading, Kind, Meaning, SOLE_TOPIC, ToolResult, TraceId};
 pub(crate) use self::named::named_enum;
 pub use self::recent::Recent;
 use self::shorten::Refusal;
@@ -47,6 +47,8 @@ pub struct Profile {
     pub needs_envelope: bool,
     /// The child exists only to serve its gateway: it goes when the parent does, and leaves nothing behind.
     pub serves_gateway: bool,
+    /// It is MCP, whose sessions pipeward knows how to restore and to add to.
+    pub can_be_healed: bool,
     pub start: fn() -> Box<dyn Dialect>,
 }
 

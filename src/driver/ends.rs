@@ -5,12 +5,12 @@ use std::rc::Rc;
 use std::time::Instant;
 
 use super::remote::{FarChild, Linked, Remote};
-use super::{ChildStderr, Driver, Flagged, Stream, Timer};
+use super::{ChildStderr, Driver, Flagged, Recipe, Stream, Timer};
 use crate::observe::{Echo, Hub, Watch};
-use crate::process::{Ended, Launch, Signals, Spawner};
+use crate::process::Signals;
 use crate::relay::Direction::{ToChild, ToGateway};
 use crate::relay::{Both, Reason, Relay, Settings};
-use crate::transport::{self, Duplex, LinkEnd};
+use crate::transport::{Duplex, LinkEnd};
 
 pub enum Gateway {
     Stdio(Duplex),
@@ -19,8 +19,8 @@ pub enum Gateway {
     Link(LinkEnd),
 }
 
-pub enum Upstream<'a> {
-    Child(&'a Launch, &'a Spawner),
+pub enum Upstream {
+    Child(Recipe),
     /// A plain connection, and its address.
     Socket(Duplex, String),
     Link(LinkEnd),
@@ -35,7 +35,7 @@ impl Driver {
         hub: &Rc<Hub>,
         session: Option<u64>,
         signals: Option<Signals>,
-        (gateway, upstream): (Gateway, Upstream<'_>),
+        (gateway, upstream): (Gateway, Upstream),
     ) -> io::Result<Self> {
         let (now, grace) = (Instant::now(), settings.grace);
         let echo = echo_for(&gateway, hub, session.is_some());
@@ -52,8 +52,10 @@ impl Driver {
                 Stream { source: None, sink: Some(sink) },
             ]),
             child: None,
+            recipe: None,
+            sweeping: None,
             remote,
-            stderr: ChildStderr::new(None, echo.clone(), hub.stderr.clone()),
+            stderr: ChildStderr::new(echo, hub.stderr.clone()),
             signals,
             abandoned: Both::default(),
             rare: Flagged::new(),
@@ -61,21 +63,10 @@ impl Driver {
             deadline: None,
         };
         match upstream {
-            Upstream::Child(launch, spawner) => match launch.spawn(spawner) {
-                Ok((child, pipes)) => {
-                    driver.plug_in(Duplex::new(
-                        transport::pipe_source(pipes.stdout)?,
-                        transport::pipe_sink(pipes.stdin)?,
-                    ));
-                    driver.stderr = ChildStderr::new(
-                        Some(transport::pipe_source(pipes.stderr)?),
-                        echo,
-                        hub.stderr.clone(),
-                    );
-                    driver.child = Some(child);
-                }
-                Err(error) => driver.child_ended(Ended::NotStarted(error), now),
-            },
+            Upstream::Child(recipe) => {
+                driver.recipe = Some(recipe);
+                driver.spawn(now);
+            }
             Upstream::Socket(streams, address) => {
                 driver.plug_in(streams);
                 driver.remote = Remote::Child(FarChild::new(None, address, grace));
@@ -94,7 +85,7 @@ impl Driver {
         Ok(driver)
     }
 
-    fn plug_in(&mut self, upstream: Duplex) {
+    pub(super) fn plug_in(&mut self, upstream: Duplex) {
         let (source, sink) = upstream.split();
         (self.streams[ToGateway].source, self.streams[ToChild].sink) = (Some(source), Some(sink));
     }

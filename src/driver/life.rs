@@ -3,12 +3,10 @@
 use std::cell::RefCell;
 use std::future::poll_fn;
 use std::io;
-use std::pin::pin;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use super::{Driver, Remote};
-use crate::process::{Spare, Sweep};
 use crate::relay::{Direction, ExitCause, Obituary, READ_WAIT};
 use crate::sys::{Status, signal_name};
 use crate::{link, transport};
@@ -17,15 +15,12 @@ use crate::{link, transport};
 const LAST_RECORD: Duration = Duration::from_secs(2);
 
 /// Relays until the child has ended and the gateway has been told all. Also says whether output was lost.
-pub async fn see_through(driver: &RefCell<Driver>, sweep: Option<Sweep>) -> (Obituary, io::Result<()>) {
+pub async fn see_through(driver: &RefCell<Driver>) -> (Obituary, io::Result<()>) {
     let obituary = poll_fn(|cx| driver.borrow_mut().poll(cx)).await;
     // Before the sweep, which may take longer than the gateway waits.
     driver.borrow_mut().record_end(&obituary);
-    let leftovers = sweep.and_then(|sweep| driver.borrow_mut().leftovers(sweep));
-    if let Some(swept) = leftovers {
-        let mut swept = pin!(swept);
-        attending(driver, |cx, _| swept.as_mut().poll(cx)).await;
-    }
+    driver.borrow_mut().begin_sweep();
+    attending(driver, |cx, driver| if driver.is_swept(cx) { Poll::Ready(()) } else { Poll::Pending }).await;
     driver.borrow_mut().last_words(&obituary);
     let flushed = flush(driver).await;
     part(driver).await;
@@ -105,29 +100,12 @@ impl Driver {
             self.remote.end().into_iter().for_each(|end| end.withhold_eof());
         }
         self.stderr.drain(&mut self.relay);
-        // The guardian has the CPU time of all that it has reaped, until the sweep.
-        self.reading(true);
         self.relay.observer().finish();
-        let failed = match obituary.failed {
-            0 => String::new(),
-            1 => "; 1 request failed".into(),
-            count => format!("; {count} requests failed"),
-        };
         if obituary.abnormal {
-            tracing::error!("{}{failed}", obituary.message);
+            tracing::error!("{}", obituary.summary());
         } else {
-            tracing::info!("{}", obituary.message);
+            tracing::info!("{}", obituary.summary());
         }
-    }
-
-    /// The work of ending what the child left behind.
-    fn leftovers(&mut self, sweep: Sweep) -> Option<impl Future<Output = ()> + use<>> {
-        let spare = match () {
-            () if self.relay.stopped_child() => Spare::Nothing,
-            () if self.relay.serves_gateway() => sweep.spare_of_server,
-            () => sweep.spare_of_other,
-        };
-        Some(self.child.take()?.sweep(spare, sweep.grace))
     }
 
     /// The gateway hears of the exit only now, as it would by pipeward's own.

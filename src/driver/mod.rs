@@ -1,5 +1,6 @@
 //! The I/O around a relay: it reads, writes and waits as the relay decides.
 
+mod brood;
 mod carrier;
 mod ends;
 mod flagged;
@@ -12,6 +13,7 @@ use std::io::IoSlice;
 use std::task::{Context, Poll};
 use std::time::Instant;
 
+pub use self::brood::Recipe;
 pub use self::carrier::Carriers;
 pub use self::ends::{Gateway, Upstream};
 use self::flagged::Flagged;
@@ -42,6 +44,8 @@ pub struct Driver {
     pub relay: Relay<Watch>,
     streams: Both<Stream>,
     child: Option<Child>,
+    recipe: Option<Recipe>,
+    sweeping: Option<brood::Sweeping>,
     remote: Remote,
     stderr: ChildStderr,
     /// `None` where the process has many relays, and takes its signals itself.
@@ -96,9 +100,11 @@ impl Driver {
                     Action::Kill if self.remote.is_child() => self.leave_remote(libc::SIGKILL, now),
                     Action::Terminate => self.child.iter_mut().for_each(Child::terminate),
                     Action::Kill => self.child.iter_mut().for_each(Child::kill),
+                    Action::Sweep => self.begin_sweep(),
                     Action::Leave(obituary) => return Poll::Ready(*obituary),
                 }
             }
+            again |= self.revive(cx);
             for direction in Direction::ALL {
                 again |= self.write(direction, cx, now);
             }
@@ -122,6 +128,7 @@ impl Driver {
         let usage = if with_usage { usage_of(&self.child, &self.remote) } else { Usage::default() };
         let reading = Reading {
             session: None,
+            last_failure: None,
             snapshot,
             usage,
             child_pid: child.and_then(Child::pid),

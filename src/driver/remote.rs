@@ -112,6 +112,9 @@ impl Driver {
             end.link().set_usage(usage.cpu, usage.memory);
             linked.measured = Some(now);
         }
+        if end.link().beat_is_due(now) {
+            self.relay.observer().link_beat();
+        }
         let deadline = end.link().review(now);
         while let Some(event) = end.next_event(cx) {
             let health = end.link().health();

@@ -23,8 +23,12 @@ pub struct ChildStderr {
 }
 
 impl ChildStderr {
-    pub fn new(source: Option<Box<dyn Source>>, echo: Echo, out: Stderr) -> Self {
-        Self { source, echo, out, congested_until: None, holding_since: None }
+    pub fn new(echo: Echo, out: Stderr) -> Self {
+        Self { source: None, echo, out, congested_until: None, holding_since: None }
+    }
+
+    pub fn read_from(&mut self, source: Box<dyn Source>) {
+        self.source = Some(source);
     }
 
     /// When to stop waiting for the reader of pipeward's stderr.

@@ -1,9 +1,9 @@
 //! What is so at one moment, for one relay and summed over many.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use crate::link::Health;
-use crate::relay::{Snapshot, State};
+use crate::relay::{Reason, Snapshot, State};
 use crate::sys::Usage;
 
 #[derive(Clone, Debug)]
@@ -13,6 +13,7 @@ pub struct Reading {
     pub usage: Usage,
     pub child_pid: Option<i32>,
     pub link: Option<Health>,
+    pub last_failure: Option<(SystemTime, Reason)>,
 }
 
 impl Reading {

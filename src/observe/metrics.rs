@@ -83,6 +83,8 @@ pub static METRICS: LazyLock<Vec<Metric>> = LazyLock::new(|| {
             exits(), |tally, _| tally.exits.into()),
         metric("last_exit_timestamp_seconds", Latest, "When a child last ended, or 0.",
             exits(), |tally, _| tally.last_exits.map(micros).into()),
+        single("restarts_total", Counter, "Children started in the place of one that had ended.",
+            |tally, _| vec![tally.restarts]),
         single("epipe_total", Counter, "Messages from the gateway that found the child's stdin closed.",
             |tally, _| vec![tally.epipe]),
         single("diverted_lines_total", Counter, "Lines of the child's stdout that were moved to stderr.",

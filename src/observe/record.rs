@@ -9,8 +9,8 @@ use serde_json::value::RawValue;
 use super::history::History;
 use crate::link::{DownCause, Health};
 use crate::relay::{
-    Diagnosis, Direction, Dropped, Exit, ExitCause, Kind, Obituary, OnStall, Stall, StallCause, Stamp,
-    WorkReport,
+    Diagnosis, Direction, Dropped, Exit, ExitCause, Kind, Obituary, OnStall, Revival, Stall, StallCause,
+    Stamp, TraceId, WorkReport,
 };
 
 /// The version of these records, told in each `start` event.
@@ -62,6 +62,8 @@ pub struct StampRecord<'a> {
     latency_us: Option<u128>,
     #[serde(skip_serializing_if = "Option::is_none")]
     dropped: Option<Dropped>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    trace_id: Option<TraceId>,
 }
 
 impl<'a> StampRecord<'a> {
@@ -79,6 +81,26 @@ impl<'a> StampRecord<'a> {
             queued_us: stamp.queued.as_micros(),
             latency_us: stamp.latency.map(|latency| latency.as_micros()),
             dropped: stamp.dropped,
+            trace_id: stamp.trace,
+        }
+    }
+}
+
+/// A stamp as `--stamp-meta` puts it in its message.
+#[derive(Debug, Serialize)]
+pub struct InBand {
+    seq: u64,
+    ts: Timestamp,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    latency_us: Option<u128>,
+}
+
+impl From<&Stamp> for InBand {
+    fn from(stamp: &Stamp) -> Self {
+        Self {
+            seq: stamp.seq,
+            ts: Timestamp::of(stamp.at),
+            latency_us: stamp.latency.map(|latency| latency.as_micros()),
         }
     }
 }
@@ -99,6 +121,10 @@ pub enum Event<'a> {
     },
     Recover {
         stalled_ms: u128,
+    },
+    Restart {
+        cause: &'static str,
+        generation: u64,
     },
     LinkDown {
         cause: DownCause,
@@ -127,6 +153,8 @@ pub enum Event<'a> {
         message: &'a str,
         uptime_ms: u128,
         failed: u64,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        restart_in_ms: Option<u128>,
         #[serde(flatten)]
         findings: Findings<'a>,
     },
@@ -161,6 +189,11 @@ impl<'a> Event<'a> {
             message: &obituary.message,
             uptime_ms: obituary.uptime.as_millis(),
             failed,
+            restart_in_ms: if let Some(Revival::After(backoff)) = obituary.revival {
+                Some(backoff.as_millis())
+            } else {
+                None
+            },
             findings,
         }
     }

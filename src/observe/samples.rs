@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-/// However many sidecars are added up, a family has this many values of its first label. Further ones are `other`.
+/// However many sidecars have ended, a family of their sum has this many values of its first label. Further ones are `other`.
 const MAX_VALUES: usize = 256;
 
 /// From a metric's name, without the prefix, to its labels as in `a=x,b=y`, to a value that is not 0. Seconds are
@@ -52,6 +52,10 @@ impl Samples {
     }
 
     pub fn add(&mut self, sort: Sort, name: &str, labels: &str, value: u64) {
+        self.add_under(sort, name, labels, value, false);
+    }
+
+    fn add_under(&mut self, sort: Sort, name: &str, labels: &str, value: u64, is_capped: bool) {
         if value == 0 {
             return;
         }
@@ -62,7 +66,7 @@ impl Samples {
         let Some(family) = families.get_mut(name) else { return };
         let total = match family.get_mut(labels) {
             Some(total) => total,
-            None => family.entry(capped(family, labels)).or_default(),
+            None => family.entry(if is_capped { capped(family, labels) } else { labels.into() }).or_default(),
         };
         *total = if matches!(sort, Sort::Counter | Sort::Level) {
             total.saturating_add(value)
@@ -71,10 +75,14 @@ impl Samples {
         };
     }
 
-    pub fn merge(&mut self, other: &Self) {
+    /// Only a sum that is stored may be capped. In one that is made anew for each scrape, which names are
+    /// `other` would depend on the order, and that counter could fall.
+    pub fn merge(&mut self, other: &Self, is_capped: bool) {
         for sort in Sort::ALL {
             for (name, family) in other.families(sort) {
-                family.iter().for_each(|(labels, &value)| self.add(sort, name, labels, value));
+                family
+                    .iter()
+                    .for_each(|(labels, &value)| self.add_under(sort, name, labels, value, is_capped));
             }
         }
     }
@@ -116,10 +124,11 @@ mod tests {
 
     #[test]
     fn names_that_peers_chose_are_capped_across_sidecars_and_nothing_is_lost() {
-        let mut all = Samples::default();
+        let (mut all, mut one) = (Samples::default(), Samples::default());
         for (tool, outcome) in (0..1000).flat_map(|tool| [(tool, "ok"), (tool, "error")]) {
-            all.add(Sort::Counter, "calls", &format!("tool=t{tool},outcome={outcome}"), 1);
+            one.add(Sort::Counter, "calls", &format!("tool=t{tool:03},outcome={outcome}"), 1);
         }
+        all.merge(&one, true);
         let calls = &all.families(Sort::Counter)["calls"];
         assert_eq!(
             (calls.len(), calls["tool=other,outcome=ok"], calls["tool=t255,outcome=error"]),

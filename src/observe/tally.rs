@@ -24,6 +24,7 @@ pub struct Tally {
     pub failures: [u64; Reason::ALL.len()],
     pub exits: [u64; ExitCause::ALL.len()],
     pub stalls: [u64; StallCause::ALL.len()],
+    pub restarts: u64,
     pub epipe: u64,
     pub diverted_lines: u64,
     pub durations: ByName<Histogram, MAX_METHODS>,

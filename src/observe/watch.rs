@@ -4,11 +4,13 @@ use std::rc::Rc;
 use std::time::{Duration, SystemTime};
 
 use super::history::History;
-use super::record::{Event, Findings, StampRecord, Subject, to_line};
+use super::record::{Event, Findings, InBand, StampRecord, Subject, to_line};
 use super::status::Status;
 use super::{Hub, Page, Reading};
 use crate::link::{self, Health};
-use crate::relay::{Both, Diagnosis, Direction, Obituary, Observer, Outcome, Reason, Stall, Stamp, spoken};
+use crate::relay::{
+    Both, Diagnosis, Direction, Obituary, Observer, Outcome, Reason, Revival, Stall, Stamp, spoken,
+};
 
 const EXITS_KEPT: usize = 10;
 
@@ -22,6 +24,7 @@ pub struct Watch {
     echo: Echo,
     history: History,
     counted: Counted,
+    last_failure: Option<(SystemTime, Reason)>,
     /// The direction in which this process sends over a link.
     pub link_sends: Direction,
     /// The exit event. The journal gets it last, after the stamps of the failure answers.
@@ -46,6 +49,7 @@ impl Watch {
             echo,
             history: History::default(),
             counted: Counted::default(),
+            last_failure: None,
             link_sends: Direction::ToGateway,
             epilogue: None,
         }
@@ -58,8 +62,13 @@ impl Watch {
     /// Brings the hub's counters up to this reading.
     pub fn absorb(&mut self, mut reading: Reading, has_usage: bool) -> Reading {
         let (tally, counted) = (&mut *self.hub.tally.borrow_mut(), &mut self.counted);
-        counted.memory = if has_usage { reading.usage.memory } else { counted.memory };
+        counted.memory = if has_usage || reading.child_pid.is_none() && reading.link.is_none() {
+            reading.usage.memory
+        } else {
+            counted.memory
+        };
         (reading.session, reading.usage.memory) = (self.session, counted.memory);
+        reading.last_failure = self.last_failure;
         // A sample can miss a process that ends while it is taken, and finds none after the exit.
         reading.usage.cpu = reading.usage.cpu.max(counted.cpu);
         tally.cpu += reading.usage.cpu - std::mem::replace(&mut counted.cpu, reading.usage.cpu);
@@ -78,6 +87,10 @@ impl Watch {
 
     pub fn status(&self, reading: &Reading) -> Page {
         Page::json(&Status::new(self.subject(), reading, &self.history))
+    }
+
+    pub fn link_beat(&self) {
+        self.hub.change();
     }
 
     pub fn link_opened(&self, health: Health) {
@@ -128,7 +141,7 @@ impl Watch {
             tally.exits[obituary.cause as usize] += 1;
             tally.last_exits[obituary.cause as usize] =
                 now.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
-            news.last_exited = Some(self.session);
+            news.last_exited = Some(self.session).filter(|_| obituary.revival.is_none());
             if obituary.abnormal {
                 news.exits.truncate(EXITS_KEPT - 1);
                 let (_, kept) = news.exits.push_front_mut((now, obituary.clone()));
@@ -181,7 +194,8 @@ impl Observer for Watch {
 
     fn failure(&mut self, reason: Reason) {
         self.hub.tally.borrow_mut().failures[reason as usize] += 1;
-        self.hub.news.borrow_mut().last_failure = Some((SystemTime::now(), reason));
+        self.last_failure = Some((SystemTime::now(), reason));
+        self.hub.news.borrow_mut().last_failure = self.last_failure;
         self.hub.change();
     }
 
@@ -214,8 +228,25 @@ impl Observer for Watch {
         let line = to_line(&Event::exit(obituary, self.findings(&obituary.diagnosis)).about(self.subject()));
         // Before the gateway hears of it, since some kill pipeward the moment they do.
         if let Some(hook) = &self.hub.hook {
-            hook(line.clone(), self.session.is_none());
+            hook(line.clone(), self.session.is_none() && obituary.revival.is_none());
         }
-        self.epilogue = Some(line);
+        match obituary.revival {
+            None => return self.epilogue = Some(line),
+            Some(Revival::After(backoff)) => {
+                tracing::warn!("{}; restarting in {}", obituary.summary(), spoken(backoff))
+            }
+            Some(Revival::OnDemand) => tracing::info!("{}", obituary.summary()),
+        }
+        self.hub.record(&line);
+    }
+
+    fn restarted(&mut self, generation: u64, after_idleness: bool) {
+        self.hub.tally.borrow_mut().restarts += u64::from(!after_idleness);
+        (self.counted.cpu, self.counted.memory) = Default::default();
+        self.publish(Event::Restart { cause: if after_idleness { "request" } else { "exit" }, generation });
+    }
+
+    fn in_band(&self, stamp: &Stamp) -> Vec<u8> {
+        serde_json::to_vec(&InBand::from(stamp)).unwrap_or_default()
     }
 }

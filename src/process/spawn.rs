@@ -119,7 +119,7 @@ pub fn find_program(
 }
 
 impl SpawnError {
-    pub(super) fn of_guardian(error: &dyn std::fmt::Display) -> Self {
+    pub fn of_guardian(error: &dyn std::fmt::Display) -> Self {
         Self { code: 125, text: format!("cannot start the child's guardian process: {error}") }
     }
 

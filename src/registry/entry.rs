@@ -38,13 +38,28 @@ impl Writer {
         let (length, (begin, end)) = (line.len() as u64, self.last);
         let is_intact = self.file.metadata()?.len() >= end;
         let at = if !is_intact || (end >= RESTART_AT && length <= begin) { 0 } else { end };
-        self.file.write_all_at(line, at)?;
+        let at = match self.file.write_all_at(line, at) {
+            // The front has its blocks already.
+            Err(error) if error.kind() == io::ErrorKind::StorageFull && at > 0 => {
+                self.file.write_all_at(line, 0).map(|()| 0)
+            }
+            written => written.map(|()| at),
+        }?;
         self.last = (at, at + length);
         if at == 0 && end > 0 { self.file.set_len(length) } else { Ok(()) }
     }
 
     fn is_removed(&self) -> bool {
         !self.folder.file(&self.name).exists()
+    }
+}
+
+/// On a full disk, empty files would pile up with no compaction to take them.
+impl Drop for Writer {
+    fn drop(&mut self) {
+        if self.last == (0, 0) {
+            let _ = std::fs::remove_file(self.folder.file(&self.name));
+        }
     }
 }
 

@@ -36,6 +36,13 @@ impl Folder {
     pub(super) fn create(&self) -> io::Result<()> {
         match self.check() {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                // As under `sudo -E`: what root made in a user's home would lock that user out.
+                let nearest = self.root.ancestors().find_map(|path| fs::metadata(path).ok());
+                if nearest
+                    .is_some_and(|found| ![rustix::process::geteuid().as_raw(), 0].contains(&found.uid()))
+                {
+                    return Err(io::Error::other("it would be in another user's directory"));
+                }
                 DirBuilder::new().recursive(true).mode(0o700).create(&self.path)?;
                 self.check()
             }

@@ -3,6 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use tokio::time::{sleep, sleep_until};
@@ -84,9 +85,7 @@ impl Publisher {
             due_ms: self.is_busy.get().then_some(now + millis(INTERVAL)),
             ended,
             children,
-            last_failure: news
-                .last_failure
-                .map(|(at, reason)| Failure { at_ms: since_1970(at), reason: reason.as_str().into() }),
+            last_failure: news.last_failure.map(Failure::from),
             exits: exits.collect(),
         };
         lock(&self.shared).report = Some(Report {
@@ -116,9 +115,8 @@ pub async fn publish(publisher: Rc<Publisher>, hub: Rc<Hub>, read: impl Fn(bool)
             && measured.is_none_or(|then| now >= then + USAGE_INTERVAL);
         measured = with_usage.then_some(now).or(measured);
         let readings = read(with_usage);
-        let is_busy = |Reading { snapshot, link, .. }: &Reading| {
-            snapshot.open > 0 || snapshot.queue_bytes != [0, 0] || link.is_some()
-        };
+        let is_busy =
+            |Reading { snapshot, .. }: &Reading| snapshot.open > 0 || snapshot.queue_bytes != [0, 0];
         publisher.is_busy.set(readings.iter().any(is_busy));
         publisher.readings.replace(readings);
         hub.forget_changes();
@@ -141,18 +139,19 @@ fn lock(shared: &Shared) -> MutexGuard<'_, Mailbox> {
 fn write_all(folder: &Folder, shared: &Shared) {
     let started = Process::own().map_or(0, |own| own.started());
     let (mut writer, mut has_warned, mut is_first) = (None::<Writer>, false, true);
+    let mut tidying = None;
     loop {
         let waited = shared.1.wait_while(lock(shared), |mailbox| mailbox.report.is_none());
         let Some(mut report) = waited.unwrap_or_else(PoisonError::into_inner).report.take() else { continue };
         report.details.pid_started = started;
         let mut line = serde_json::to_vec(&report).unwrap_or_default();
         line.push(b'\n');
-        let mut outcome = writer
+        let outcome = writer
             .take()
             .map_or_else(|| Writer::create(folder), Ok)
             .and_then(|opened| writer.insert(opened).write(&line));
-        if writer.is_some() && std::mem::take(&mut is_first) {
-            outcome = outcome.and(totals::note_start(folder));
+        if outcome.is_ok() && std::mem::take(&mut is_first) {
+            tidying = tidy(folder);
         }
         if let Some(error) = outcome.err().filter(|_| !std::mem::replace(&mut has_warned, true)) {
             tracing::warn!(
@@ -161,8 +160,19 @@ fn write_all(folder: &Folder, shared: &Shared) {
             );
         }
         if report.details.ended {
+            drop((writer, tidying.map(JoinHandle::join)));
             lock(shared).done = true;
             return shared.1.notify_all();
         }
     }
+}
+
+/// Compacts if it is this sidecar's turn: on a thread, since the last report must not wait behind that.
+fn tidy(folder: &Folder) -> Option<JoinHandle<()>> {
+    let warn = |error| tracing::warn!("cannot compact the state directory: {error}");
+    let (turn, folder) = (totals::note_start(folder).map_err(warn).ok()??, folder.clone());
+    std::thread::Builder::new()
+        .name("compaction".into())
+        .spawn(move || turn.take(&folder).unwrap_or_else(warn))
+        .ok()
 }

@@ -6,6 +6,7 @@ use std::time::{Duration, SystemTime};
 use serde::{Deserialize, Serialize};
 
 use crate::observe::{Reading, Samples};
+use crate::relay::Reason;
 
 pub const FORMAT: u32 = 1;
 
@@ -42,11 +43,14 @@ pub struct Child {
     pub child_pid: Option<i32>,
     pub state: String,
     pub cause: Option<String>,
+    /// While it is restarting, how many children in a row have failed.
+    pub restarts: u32,
     pub uptime_ms: u64,
     pub open: u64,
     pub progress_age_ms: u64,
     pub queue_bytes: u64,
     pub memory_bytes: u64,
+    pub last_failure: Option<Failure>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -71,18 +75,26 @@ pub struct Obit {
 }
 
 impl From<&Reading> for Child {
-    fn from(Reading { snapshot, usage, child_pid, session, .. }: &Reading) -> Self {
+    fn from(Reading { snapshot, usage, child_pid, session, last_failure, .. }: &Reading) -> Self {
         Self {
             session: *session,
             child_pid: *child_pid,
             state: snapshot.state.as_str().into(),
             cause: snapshot.stall.map(|cause| cause.as_str().into()),
+            restarts: snapshot.restarts,
             uptime_ms: millis(snapshot.uptime),
             open: snapshot.open as u64,
             progress_age_ms: millis(snapshot.progress_age),
             queue_bytes: snapshot.queue_bytes.iter().sum::<usize>() as u64,
             memory_bytes: usage.memory,
+            last_failure: last_failure.map(Failure::from),
         }
+    }
+}
+
+impl From<(SystemTime, Reason)> for Failure {
+    fn from((at, reason): (SystemTime, Reason)) -> Self {
+        Self { at_ms: since_1970(at), reason: reason.as_str().into() }
     }
 }
 

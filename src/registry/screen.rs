@@ -39,9 +39,17 @@ impl Screen {
         let mut below = Vec::new();
         if !survey.exits.is_empty() {
             below.extend([String::new(), self.paint(BOLD, "RECENT ABNORMAL EXITS")]);
-            below.extend(
-                survey.exits.iter().take(EXITS_SHOWN).flat_map(|exit| self.exit(exit, survey.now_ms)),
-            );
+            let is_same =
+                |one: &Obit, other: &Obit| (&one.transport, &one.cause) == (&other.transport, &other.cause);
+            let exits = survey.exits.iter().enumerate();
+            // The latest of each kind, so that a crash loop hides no other news.
+            for (_, exit) in exits
+                .filter(|&(at, exit)| !survey.exits[..at].iter().any(|later| is_same(exit, later)))
+                .take(EXITS_SHOWN)
+            {
+                let more = survey.exits.iter().filter(|other| is_same(exit, other)).count() - 1;
+                below.extend(self.exit(exit, more, survey.now_ms));
+            }
         }
         below.extend(
             survey
@@ -54,7 +62,7 @@ impl Screen {
         let room = self.height.saturating_sub(below.len().min(self.height / 3)).max(2);
         if lines.len() > room {
             let hidden = lines.split_off(room - 1).len();
-            lines.push(self.paint(DIM, &format!("and {hidden} more")));
+            lines.push(self.paint(DIM, &cut(&format!("and {hidden} more"), self.width - 1)));
         }
         lines.into_iter().chain(below).take(self.height).map(|line| line + "\n").collect()
     }
@@ -72,9 +80,15 @@ impl Screen {
             let excess = (total(&widths, gap) + 1).saturating_sub(self.width);
             widths[column] -= excess.min(widths[column].saturating_sub(least));
         }
+        let shown = (0..=widths.len())
+            .rfind(|&count| widths[..count].iter().map(|width| width + gap).sum::<usize>() <= self.width)
+            .unwrap_or(0);
         let line = |cells: [&str; 9], style: &dyn Fn(usize) -> &'static str| {
-            let padded = cells.iter().zip(widths).enumerate().map(|(column, (cell, width))| {
-                let cell = cut(cell, width);
+            let padded = cells.iter().zip(widths).take(shown).enumerate().map(|(column, (cell, width))| {
+                // The number is all that tells a server's sessions apart.
+                let (name, session) =
+                    cell.split_at(cell.rfind('#').filter(|_| column == NAME).unwrap_or(cell.len()));
+                let cell = cut(name, width.saturating_sub(session.len())) + session;
                 let (padding, cell) =
                     (" ".repeat(width - cell.width().min(width)), self.paint(style(column), &cell));
                 if [NAME, STATE, FAILURE].contains(&column) { cell + &padding } else { padding + &cell }
@@ -93,14 +107,16 @@ impl Screen {
         [line(HEADINGS, &|_| BOLD)].into_iter().chain(body).collect()
     }
 
-    fn exit(&self, exit: &Obit, now_ms: u64) -> Vec<String> {
+    fn exit(&self, exit: &Obit, more: usize, now_ms: u64) -> Vec<String> {
         let failed = match exit.failed {
             0 => String::new(),
             1 => "; 1 request failed".into(),
             count => format!("; {count} requests failed"),
         };
+        let more = if more > 0 { format!(" (and at least {more} before)") } else { String::new() };
         let ago = brief(now_ms.saturating_sub(exit.at_ms));
-        let mut lines = self.wrap(&format!("{ago:>3} ago  {}: {}{failed}", exit.transport, exit.message), 9);
+        let mut lines =
+            self.wrap(&format!("{ago:>3} ago  {}: {}{failed}{more}", exit.transport, exit.message), 9);
         let stderr: Vec<&str> = exit.stderr.iter().flat_map(|text| text.lines()).collect();
         let tail = stderr[stderr.len().saturating_sub(STDERR_LINES)..].iter();
         lines.extend(
@@ -129,18 +145,24 @@ impl Screen {
     }
 }
 
-fn cells(Sidecar { transport, pid, child, last_failure }: &Sidecar, now_ms: u64) -> [String; 9] {
+fn cells(Sidecar { transport, pid, child }: &Sidecar, now_ms: u64) -> [String; 9] {
     let unless_zero = |value: u64, show: fn(u64) -> String| if value == 0 { "-".into() } else { show(value) };
     [
         child.session.map_or(transport.clone(), |session| format!("{transport}#{session}")),
         pid.to_string(),
-        child.cause.as_ref().map_or(child.state.clone(), |cause| format!("{}:{cause}", child.state)),
+        match &child.cause {
+            Some(cause) => format!("{}:{cause}", child.state),
+            None if child.state == "restarting" && child.restarts > 1 => {
+                format!("restarting:{}x", child.restarts)
+            }
+            None => child.state.clone(),
+        },
         brief(child.uptime_ms),
         unless_zero(child.open, |open| open.to_string()),
         if child.open == 0 { "-".into() } else { brief(child.progress_age_ms) },
         unless_zero(child.queue_bytes, size),
         unless_zero(child.memory_bytes, size),
-        last_failure.as_ref().map_or("-".into(), |failure| {
+        child.last_failure.as_ref().map_or("-".into(), |failure| {
             format!("{} {}", brief(now_ms.saturating_sub(failure.at_ms)), failure.reason)
         }),
     ]

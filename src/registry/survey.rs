@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::Folder;
 use super::entry::{self, Found};
-use super::report::{Child, FORMAT, Failure, Obit, Report, now_ms};
+use super::report::{Child, FORMAT, Obit, Report, now_ms};
 use super::totals::{BATCHES_KEPT, Totals};
 use crate::observe::{MEMORY, SIDECARS, Samples, Sort};
 use crate::sys::Process;
@@ -37,7 +37,6 @@ pub struct Sidecar {
     pub pid: i32,
     #[serde(flatten)]
     pub child: Child,
-    pub last_failure: Option<Failure>,
 }
 
 impl Survey {
@@ -54,8 +53,8 @@ impl Survey {
         let folded = totals.folded();
         for (name, found) in found.into_iter().filter(|(name, _)| !folded.contains(name)) {
             match found {
-                Found::Living(report) => totals.add(&survey.look_in_on(report)),
-                Found::Ended(report) => totals.add(&report),
+                Found::Living(report) => totals.add(&survey.look_in_on(report), false),
+                Found::Ended(report) => totals.add(&report, false),
                 Found::Unreadable { why, .. } => survey.unreadable.push(format!("{name}: {why}")),
                 Found::Nothing => {}
             }
@@ -95,8 +94,12 @@ impl Survey {
 
         let since = |then: u64| self.now_ms.saturating_sub(then);
         let age = since(details.written_ms);
-        let listener =
-            Child { state: "listening".into(), uptime_ms: since(details.started_ms), ..Child::default() };
+        let listener = Child {
+            state: "listening".into(),
+            uptime_ms: since(details.started_ms),
+            last_failure: details.last_failure.clone(),
+            ..Child::default()
+        };
         let children = details
             .children
             .iter()
@@ -107,12 +110,7 @@ impl Survey {
                 child.progress_age_ms =
                     child.progress_age_ms.saturating_add(if child.open > 0 { age } else { 0 });
             }
-            self.sidecars.push(Sidecar {
-                transport: transport.clone(),
-                pid: details.pid,
-                child,
-                last_failure: details.last_failure.clone(),
-            });
+            self.sidecars.push(Sidecar { transport: transport.clone(), pid: details.pid, child });
         }
         report
     }

@@ -2,7 +2,7 @@ use std::fs;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::entry::Writer;
-use super::totals::{compact, note_start};
+use super::totals::{Totals, compact, note_start};
 use super::*;
 use crate::observe::{Sort, metrics_page};
 
@@ -20,6 +20,10 @@ fn sidecar(folder: &Folder, report: &str) -> Writer {
     let mut writer = Writer::create(folder).unwrap();
     writer.write(report.as_bytes()).unwrap();
     writer
+}
+
+fn start(folder: &Folder) {
+    note_start(folder).unwrap().into_iter().for_each(|turn| turn.take(folder).unwrap());
 }
 
 fn ended() -> String {
@@ -107,7 +111,7 @@ fn counters_never_fall_or_overshoot_while_sidecars_end_and_fold() {
         let run = || {
             for _ in 0..300 {
                 let mut writer = sidecar(&folder, RELEASED);
-                note_start(&folder).unwrap();
+                start(&folder);
                 writer.write(ended().as_bytes()).unwrap();
             }
         };
@@ -118,7 +122,8 @@ fn counters_never_fall_or_overshoot_while_sidecars_end_and_fold() {
         reader.join().unwrap();
     });
     // The writers may have outrun the last compaction.
-    (0..64).for_each(|_| note_start(&folder).unwrap());
+    assert!(Totals::read(&folder).unwrap().generation > 1);
+    compact(&folder).unwrap();
     assert_eq!((naps(&folder), folder.entries().unwrap().len()), (3 * 900, 0));
 }
 
@@ -179,5 +184,9 @@ fn the_table_fits_a_narrow_screen_and_a_name_stays_text() {
         lines[1].starts_with("日本語の") && lines[1].contains("stalled:") && lines[22] == "and 10 more",
         "{text}"
     );
-    assert!(lines.iter().all(|line| unicode_width::UnicodeWidthStr::width(*line) < 80), "{text}");
+    for width in [80, 40, 5] {
+        let text =
+            Screen { width, height: 23, colour: false }.show(&Survey::take(&folder).unwrap(), folder.root());
+        assert!(text.lines().all(|line| unicode_width::UnicodeWidthStr::width(line) < width), "{text}");
+    }
 }

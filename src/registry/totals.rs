@@ -62,9 +62,9 @@ impl Totals {
         self.folded.iter().flatten().cloned().collect()
     }
 
-    pub fn add(&mut self, report: &Report) {
+    pub fn add(&mut self, report: &Report, for_storing: bool) {
         let transport = self.transports.entry(report.transport.clone()).or_default();
-        transport.samples.merge(&report.samples);
+        transport.samples.merge(&report.samples, for_storing);
         transport.last_ms = transport.last_ms.max(report.details.written_ms);
         self.exits.extend_from_slice(&report.details.exits);
     }
@@ -92,16 +92,23 @@ impl Totals {
     }
 }
 
-/// Notes that a sidecar has started, and compacts if it is this one's turn.
-pub fn note_start(folder: &Folder) -> io::Result<()> {
+/// The right and the duty to compact. It is the lock on the file `starts`.
+pub struct Turn(fs::File);
+
+/// Notes that a sidecar has started, and says whether it is this one's turn.
+pub fn note_start(folder: &Folder) -> io::Result<Option<Turn>> {
     let mut starts = folder.open(STARTS, OpenOptions::new().append(true).create(true))?;
-    // On a full disk this fails, and compacting is what would make room.
-    let is_due = starts.write_all(b".").is_err() || starts.stream_position()? >= STARTS_PER_COMPACTION;
-    if is_due && starts.try_lock().is_ok() {
-        starts.set_len(0)?;
+    starts.write_all(b".")?;
+    let is_due = starts.stream_position()? >= STARTS_PER_COMPACTION;
+    Ok((is_due && starts.try_lock().is_ok()).then_some(Turn(starts)))
+}
+
+impl Turn {
+    pub fn take(self, folder: &Folder) -> io::Result<()> {
         compact(folder)?;
+        // Only now, so that the next one tries if this one exits first.
+        self.0.set_len(0)
     }
-    Ok(())
 }
 
 /// The totals are replaced before the files go, and name them. So a kill at any moment counts each once.
@@ -117,7 +124,7 @@ pub(super) fn compact(folder: &Folder) -> io::Result<()> {
     for name in folder.entries()? {
         match entry::read(folder, &name) {
             _ if folded.contains(&name) => {}
-            Found::Ended(report) => totals.add(&report),
+            Found::Ended(report) => totals.add(&report, true),
             Found::Unreadable { is_held: false, why } => {
                 tracing::warn!("removing the state file {name}: {why}")
             }

@@ -126,15 +126,17 @@ impl<O: Observer> Books<O> {
         let mut taken: Vec<(Work, bool)> = closed.into_iter().map(with_delivery).collect();
 
         let mut queued: HashMap<Ticket, usize> = HashMap::default();
-        for (work, _) in
-            taken.iter().filter(|(work, _)| *outlet == Outlet::Open && outbox.is_unwritten(work.ticket))
-        {
+        for (work, _) in taken.iter().filter(|(work, _)| {
+            matches!(outlet, Outlet::Open | Outlet::Parked | Outlet::Held) && outbox.is_unwritten(work.ticket)
+        }) {
             *queued.entry(work.ticket).or_default() += 1;
         }
         if !queued.is_empty() {
             // A batch goes on as it is if anything in it is still wanted.
-            let all_taken =
-                |ticket, messages| queued.get(&ticket) == Some(&messages) && queued.remove(&ticket).is_some();
+            let all_taken = |ticket, messages| {
+                queued.get(&ticket).is_some_and(|&taken| taken >= messages)
+                    && queued.remove(&ticket).is_some()
+            };
             for stamp in outbox.withdraw(all_taken) {
                 self.drop_message(stamp, Dropped::Refused, now);
             }
@@ -220,6 +222,7 @@ impl<O: Observer> Books<O> {
         let stamp = Stamp::new(direction, &heading, message.len() as u64, now);
         self.lanes[direction].outbox.stamp(Stamp {
             method: work.method.clone(),
+            trace: work.trace,
             latency: Some(now - work.opened),
             ..stamp
         });

@@ -2,6 +2,7 @@
 
 use std::time::Instant;
 
+use super::care::Care;
 use super::lane::{Both, Lane};
 use super::liveness::Liveness;
 use super::malformed::Malformed;
@@ -23,6 +24,7 @@ pub(super) enum Warning {
     Headers,
     EmptyAnswer,
     Untranslatable,
+    NoCare,
 }
 
 /// All that a message can change. It is apart from the inlets, which lend the message.
@@ -40,6 +42,7 @@ pub(super) struct Books<O> {
     /// The topic and ticket of the last prompt that came while a turn was open.
     pub follow_up: Option<(Label, Ticket)>,
     pub gateway_ended: bool,
+    pub care: Care,
     pub stray: Stray,
     pub malformed: Malformed,
     pub spill: Spill,
@@ -66,6 +69,7 @@ impl<O: Observer> Books<O> {
             profile,
             dialect: (profile.unwrap_or(dialect::PLAINEST).start)(),
             lanes: Both::default(),
+            care: Care::default(),
             stray: Stray::default(),
             malformed: Malformed::default(),
             tail: Tail::default(),
@@ -76,12 +80,12 @@ impl<O: Observer> Books<O> {
         }
     }
 
-    pub fn drop_message(&mut self, stamp: Stamp, why: Dropped, now: Instant) {
+    pub fn drop_message(&mut self, mut stamp: Stamp, why: Dropped, now: Instant) {
         if why == Dropped::NoReader && stamp.direction == Direction::ToChild {
             self.observer.epipe();
         }
-        self.stamps += 1;
-        self.observer.stamp(Stamp { seq: self.stamps, queued: now - stamp.at, dropped: Some(why), ..stamp });
+        stamp.finish(&mut self.stamps, now);
+        self.observer.stamp(Stamp { dropped: Some(why), ..stamp });
     }
 
     pub fn first_time(&mut self, warning: Warning) -> bool {

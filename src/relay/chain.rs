@@ -3,6 +3,7 @@
 
 use std::collections::VecDeque;
 use std::io::IoSlice;
+use std::ops::Range;
 
 use bytes::{Buf, Bytes};
 
@@ -47,6 +48,25 @@ impl Chain {
             .zip(pieces.filter(|piece| !piece.is_empty()))
             .map(|(slice, piece)| *slice = IoSlice::new(piece))
             .count()
+    }
+
+    pub fn put_back(&mut self, bytes: Bytes) {
+        self.seal();
+        self.len += bytes.len();
+        self.sealed.push_front(bytes);
+    }
+
+    /// Copies the bytes in `span`, counted from the front.
+    pub fn copy_front(&self, span: Range<usize>, to: &mut VecDeque<u8>) {
+        let mut at = 0;
+        for piece in self.sealed.iter().map(|bytes| &bytes[..]).chain([&self.tail[self.tail_start..]]) {
+            let within = |position: usize| position.saturating_sub(at).min(piece.len());
+            to.extend(&piece[within(span.start)..within(span.end)]);
+            at += piece.len();
+            if at >= span.end {
+                return;
+            }
+        }
     }
 
     pub fn advance(&mut self, mut count: usize) {

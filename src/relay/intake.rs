@@ -19,6 +19,8 @@ pub(super) struct Arrival<'a> {
     pub meaning: Meaning<'a>,
     pub batch_index: Option<u32>,
     pub stamp: Stamp,
+    /// The message itself, while care is on. Otherwise it is empty.
+    pub text: &'a [u8],
 }
 
 impl<O: Observer> Books<O> {
@@ -86,7 +88,9 @@ impl<O: Observer> Books<O> {
             {
                 self.note_gateway_answer(&answer, input.bytes(message.value.clone()));
             }
-            if envelopes
+            if self.care.is_on {
+                self.take_tended(direction, input, message, now);
+            } else if envelopes
                 .first()
                 .is_some_and(|envelope| self.admit(direction, &envelope, None, size, message.glued, now))
             {
@@ -128,8 +132,19 @@ impl<O: Observer> Books<O> {
         glued: bool,
         now: Instant,
     ) -> bool {
-        let mut arrival = self.arrival(direction, envelope, batch_index, size, now);
-        let heading = arrival.heading;
+        let arrival = self.arrival(direction, envelope, batch_index, size, now);
+        self.book(arrival, envelope, glued, now)
+    }
+
+    #[inline]
+    pub(super) fn book(
+        &mut self,
+        mut arrival: Arrival<'_>,
+        envelope: &Envelope<'_>,
+        glued: bool,
+        now: Instant,
+    ) -> bool {
+        let (direction, heading) = (arrival.direction, arrival.heading);
         if self.is_silenced(&arrival) {
             self.drop_message(arrival.stamp, Dropped::Late, now);
             return false;
@@ -161,13 +176,8 @@ impl<O: Observer> Books<O> {
     ) -> Arrival<'a> {
         let heading = self.dialect.heading(envelope);
         let meaning = self.dialect.meaning(direction, envelope, &heading);
-        Arrival {
-            direction,
-            heading,
-            meaning,
-            batch_index,
-            stamp: Stamp::new(direction, &heading, size, now),
-        }
+        let stamp = Stamp { trace: meaning.trace, ..Stamp::new(direction, &heading, size, now) };
+        Arrival { direction, heading, meaning, batch_index, stamp, text: b"" }
     }
 
     #[inline]
@@ -247,13 +257,16 @@ impl<O: Observer> Books<O> {
         }
         arrival.stamp.progress = direction == Direction::ToGateway;
         arrival.stamp.latency = Some(now - work.opened);
-        arrival.stamp.method = work.method;
+        (arrival.stamp.method, arrival.stamp.trace) = (work.method, work.trace);
+        if let Some(intent) = work.intent.filter(|_| arrival.heading.kind == Kind::Response) {
+            self.care.memory.succeeded(*intent, arrival.text);
+        }
         true
     }
 
     /// Queues a message's bytes: as they came, unless the receiver's framing needs otherwise.
     #[inline]
-    fn forward(&mut self, direction: Direction, input: &mut Deframer, message: &Message) {
+    pub(super) fn forward(&mut self, direction: Direction, input: &mut Deframer, message: &Message) {
         let outbox = &mut self.lanes[direction].outbox;
         let mut add_newline = false;
         let span: Span = match self.settings.framing_towards(direction) {

@@ -1,5 +1,6 @@
 //! The state of one direction, from the end it reads to the end it writes.
 
+use std::collections::VecDeque;
 use std::ops::{Index, IndexMut};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
@@ -75,6 +76,14 @@ impl Inlet {
         }
     }
 
+    /// For a new child's stdout.
+    pub fn renew(&mut self) {
+        self.deframer.renew();
+        self.mode = Mode::Framed;
+        (self.ended, self.last_read, self.held_since, self.report_oversize) = (None, None, None, None);
+        (self.passed, self.allowance) = Default::default();
+    }
+
     pub fn is_paused(&self) -> bool {
         self.paused_since.is_some()
     }
@@ -102,6 +111,10 @@ pub enum Outlet {
     Open,
     /// It has had no reader since then. What is queued waits until the reason is known.
     Abandoned(Instant),
+    /// What is queued waits for the next child. The last one's stdin is closed.
+    Parked,
+    /// What is queued waits until the new child has been given the session's state.
+    Held,
     /// Nothing more will be written.
     Closed,
 }
@@ -111,6 +124,8 @@ pub enum Outlet {
 pub struct Lane {
     pub outbox: Outbox,
     pub outlet: Outlet,
+    /// What a new child is told before all else. None of it has a stamp.
+    pub preface: VecDeque<u8>,
     /// The requests that went this way and are not answered.
     pub ledger: Ledger,
     /// pipeward's own answers that will go this way.
@@ -121,6 +136,6 @@ pub struct Lane {
 
 impl Lane {
     pub fn is_drained(&self) -> bool {
-        self.outbox.is_empty() && self.backlog.is_empty()
+        self.outbox.is_empty() && self.backlog.is_empty() && self.preface.is_empty()
     }
 }

@@ -9,7 +9,8 @@ use foldhash::HashMap;
 use super::liveness::Timing;
 use super::outbox::{NO_TICKET, Ticket};
 use super::report::Label;
-use crate::dialect::Class;
+use crate::dialect::mcp::Intent;
+use crate::dialect::{Class, TraceId};
 use crate::wire::{Key, Value, printable};
 
 /// The most requests open at once in one direction. Further ones are refused as `overloaded`.
@@ -26,6 +27,9 @@ pub struct Work {
     pub method: Label,
     /// The tool that it calls, if it is a tool call.
     pub tool: Option<Label>,
+    pub trace: Option<TraceId>,
+    /// What it changes about the session, where another child may have to be told of that.
+    pub intent: Option<Box<Intent>>,
     pub opened: Instant,
     /// The outbox entry that carries it, and its place there if that is a batch.
     pub ticket: Ticket,
@@ -45,6 +49,8 @@ impl Work {
             id,
             method,
             tool: None,
+            trace: None,
+            intent: None,
             opened,
             ticket,
             batch_index: None,
@@ -62,7 +68,9 @@ impl Work {
 
     /// The bytes that a peer chose.
     fn weight(&self) -> usize {
-        self.id.len() + self.timing.topic.as_ref().map_or(0, |topic| topic.name.len())
+        self.id.len()
+            + self.intent.as_ref().map_or(0, |intent| intent.weight())
+            + self.timing.topic.as_ref().map_or(0, |topic| topic.name.len())
     }
 }
 
@@ -137,6 +145,13 @@ impl Ledger {
         self.open.values().flat_map(|slot| {
             std::iter::once(&slot.first).chain(slot.more.iter().flat_map(|more| more.iter()))
         })
+    }
+
+    pub fn timings_mut(&mut self) -> impl Iterator<Item = &mut Timing> {
+        let works = self.open.values_mut().flat_map(|Slot { first, more }| {
+            std::iter::once(first).chain(more.iter_mut().flat_map(|more| more.iter_mut()))
+        });
+        works.map(|work| &mut work.timing)
     }
 
     #[inline]

@@ -5,6 +5,7 @@
 
 mod answers;
 mod books;
+mod care;
 mod chain;
 mod ending;
 mod intake;
@@ -36,15 +37,15 @@ pub use self::lane::Both;
 use self::lane::{Inlet, Mode, Outlet};
 pub use self::mask::secrets_among;
 pub use self::report::{
-    Diagnosis, Dropped, ExitCause, Obituary, Observer, Outcome, Snapshot, Stall, StallCause, Stamp, State,
-    WorkReport,
+    Diagnosis, Dropped, ExitCause, Obituary, Observer, Outcome, Revival, Snapshot, Stall, StallCause, Stamp,
+    State, WorkReport,
 };
-pub use self::settings::{DialectChoice, OnStall, Settings, Timeouts};
+pub use self::settings::{CareSettings, DialectChoice, OnStall, Restart, Settings, Timeouts};
 pub use self::spill::{Draft, Store};
 use self::work::PlainTurn;
 pub use self::work::TURN;
 use crate::dialect;
-pub use crate::dialect::{Direction, Exit, Kind, Reason};
+pub use crate::dialect::{Direction, Exit, Kind, Reason, TraceId};
 use crate::sys::Usage;
 use crate::wire::Deframer;
 
@@ -59,6 +60,8 @@ pub enum Action {
     Terminate,
     /// SIGKILL the child's tree.
     Kill,
+    /// End what the child left behind. There may be another child.
+    Sweep,
     /// All is done.
     Leave(Box<Obituary>),
 }
@@ -103,10 +106,18 @@ impl<O: Observer> Relay<O> {
             let may_be_prompt = direction == Direction::ToChild && spoken.takes_plain_prompt();
             io::Result::Ok(Inlet::new(deframer, if may_be_prompt { Mode::Undecided } else { mode }))
         };
+        let inlets = Both([inlet(Direction::ToChild)?, inlet(Direction::ToGateway)?]);
+        let mut books = Books::new(settings, observer, profile, now);
+        if mode != Mode::Undecided {
+            books.choose_care();
+        }
+        if books.settings.care.revives() {
+            books.lanes[Direction::ToChild].outbox.keep_recent();
+        }
         Ok(Self {
-            inlets: Both([inlet(Direction::ToChild)?, inlet(Direction::ToGateway)?]),
+            inlets,
             awaits_first_line: mode == Mode::Undecided,
-            books: Books::new(settings, observer, profile, now),
+            books,
             ending: Ending::default(),
             started: now,
             cut_off: false,
@@ -185,7 +196,14 @@ impl<O: Observer> Relay<O> {
     #[inline]
     pub fn output<'a>(&'a self, direction: Direction, slices: &mut [IoSlice<'a>]) -> usize {
         let lane = &self.books.lanes[direction];
-        if lane.outlet == Outlet::Open { lane.outbox.slices(slices) } else { 0 }
+        match slices.first_mut().filter(|_| !lane.preface.is_empty()) {
+            Some(first) => {
+                *first = IoSlice::new(lane.preface.as_slices().0);
+                1
+            }
+            None if lane.outlet == Outlet::Open => lane.outbox.slices(slices),
+            None => 0,
+        }
     }
 
     pub fn written(&mut self, direction: Direction, count: usize, now: Instant) {
@@ -193,9 +211,12 @@ impl<O: Observer> Relay<O> {
         let lane = &mut lanes[direction];
         let remember = direction == Direction::ToChild && lane.ledger.len() > 0;
         observer.written(direction, count);
+        if !lane.preface.is_empty() {
+            lane.preface.drain(..count);
+            return;
+        }
         lane.outbox.advance(count, remember, |mut stamp| {
-            *stamps += 1;
-            (stamp.seq, stamp.queued) = (*stamps, now - stamp.at);
+            stamp.finish(stamps, now);
             observer.stamp(stamp);
         });
         if direction == Direction::ToGateway {
@@ -214,7 +235,9 @@ impl<O: Observer> Relay<O> {
         self.deadline = None;
         // The driver has just written all that the gateway would take.
         let unread = !self.books.lanes[Direction::ToGateway].outbox.is_empty();
-        self.books.liveness.set_blocked(unread || self.cut_off, now);
+        self.books
+            .liveness
+            .set_blocked(unread || self.cut_off || self.books.care.life != care::Life::Up, now);
         for direction in Direction::ALL {
             self.review_input(direction, now);
         }
@@ -229,9 +252,10 @@ impl<O: Observer> Relay<O> {
             let paused = self.inlets[direction].ended.is_none() && !self.wants_input(direction);
             self.inlets[direction].set_paused(paused, now);
         }
+        let keepalive = self.books.review_keepalive(now);
         let held = Direction::ALL.map(|direction| self.input_deadline(direction));
         let sweep = self.books.review_spill(now);
-        [self.deadline, liveness, sweep, self.books.malformed.deadline(), held[0], held[1]]
+        [self.deadline, liveness, keepalive, sweep, self.books.malformed.deadline(), held[0], held[1]]
             .into_iter()
             .flatten()
             .min()

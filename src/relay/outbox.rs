@@ -17,6 +17,8 @@ pub const NO_TICKET: Ticket = 0;
 
 /// How far back the start of a written request is remembered: the largest pipe an ordinary user can have.
 const REMEMBERED_BYTES: u64 = 1 << 20;
+/// Four times what a pipe holds unless it is enlarged. A request further back fails, with `delivered: false`.
+const RECENT_BYTES: usize = 256 << 10;
 /// The bookkeeping of a queue this long is given back when it has drained.
 const KEEP_ENTRIES: usize = 1024;
 
@@ -41,6 +43,8 @@ pub struct Outbox {
     written: u64,
     /// Where in the stream the latest entries lie, once their first byte was written.
     begun: VecDeque<(Ticket, Range<u64>)>,
+    /// The last bytes written, where what a child has not read is to go to the next.
+    recent: Option<VecDeque<u8>>,
     /// The last byte added was not a newline.
     mid_line: bool,
 }
@@ -90,6 +94,10 @@ impl Outbox {
         self.unsealed.1 += 1;
     }
 
+    pub fn last_stamp(&mut self) -> Option<&mut Stamp> {
+        self.stamps.back_mut()
+    }
+
     /// Makes one entry of what was added since the last.
     #[inline]
     pub fn seal(&mut self) {
@@ -106,6 +114,10 @@ impl Outbox {
 
     /// Takes note that `count` bytes were written, and hands over the stamp of each message now complete.
     pub fn advance(&mut self, mut count: usize, remember: bool, mut done: impl FnMut(Stamp)) {
+        if let Some(recent) = &mut self.recent {
+            self.chain.copy_front(count.saturating_sub(RECENT_BYTES)..count, recent);
+            recent.drain(..recent.len().saturating_sub(RECENT_BYTES));
+        }
         self.chain.advance(count);
         while let Some(entry) = self.entries.front().filter(|_| count > 0) {
             if remember && self.front_written == 0 {
@@ -132,11 +144,50 @@ impl Outbox {
     /// Forgets where written entries began. For when no request is open.
     pub fn forget_written(&mut self) {
         self.begun.clear();
+        self.recent.iter_mut().for_each(VecDeque::clear);
     }
 
     /// Whether no byte of the entry has been written.
     pub fn is_unwritten(&self, ticket: Ticket) -> bool {
-        ticket >= self.front_ticket() + u64::from(self.front_written > 0)
+        ticket >= self.first_unwritten()
+    }
+
+    pub fn first_unwritten(&self) -> Ticket {
+        self.front_ticket() + u64::from(self.front_written > 0)
+    }
+
+    /// Makes `take_back` possible.
+    pub fn keep_recent(&mut self) {
+        self.recent.get_or_insert_default();
+    }
+
+    /// Queues again the entries that lie wholly within the last `unread` bytes written, and drops the rest of
+    /// one that does not. Returns the stamps of that.
+    pub fn take_back(&mut self, unread: u64) -> Vec<Stamp> {
+        let recent = self.recent.as_mut().map_or(&[][..], |recent| recent.make_contiguous());
+        let (from, origin) =
+            (self.written - unread.min(recent.len() as u64), self.written - recent.len() as u64);
+        let taken = self.begun.split_off(self.begun.partition_point(|(_, span)| span.start < from));
+        let mut cut_short = Vec::new();
+        let begun = self.entries.front().filter(|_| self.front_written > 0).map(|entry| entry.ticket);
+        if begun.is_some()
+            && taken.back().map(|&(ticket, _)| ticket) != begun
+            && let Some(entry) = self.entries.pop_front()
+        {
+            self.chain.advance(entry.len - self.front_written);
+            cut_short.extend(self.stamps.drain(..entry.stamps));
+        }
+        self.front_written = 0;
+        for (ticket, span) in taken.into_iter().rev() {
+            let written =
+                &recent[(span.start - origin) as usize..(span.end.min(self.written) - origin) as usize];
+            self.chain.put_back(Bytes::copy_from_slice(written));
+            if Some(ticket) != begun {
+                // Its stamp went when it was first written.
+                self.entries.push_front(Entry { ticket, len: written.len(), stamps: 0 });
+            }
+        }
+        cut_short
     }
 
     /// Whether all that was written of the entry lies within the last `count` bytes.

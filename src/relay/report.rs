@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use smallvec::SmallVec;
 
 use super::settings::OnStall;
-use crate::dialect::{Direction, Exit, Heading, Kind, Reason, named_enum};
+use crate::dialect::{Direction, Exit, Heading, Kind, Reason, TraceId, named_enum};
 
 /// A method name or an id, short enough as a rule to need no allocation.
 pub type Label = SmallVec<[u8; 24]>;
@@ -16,6 +16,7 @@ const MAX_LABEL: usize = 256;
 /// The record of one message.
 #[derive(Clone, Debug)]
 pub struct Stamp {
+    /// 0 until it is numbered, which is when it is written, unless the message itself shows it.
     pub seq: u64,
     /// When pipeward had read all of it.
     pub at: Instant,
@@ -32,9 +33,21 @@ pub struct Stamp {
     /// For an answer, the time since its request.
     pub latency: Option<Duration>,
     pub dropped: Option<Dropped>,
+    /// For an answer, that of its request.
+    pub trace: Option<TraceId>,
 }
 
 impl Stamp {
+    /// Its message has been written or dropped. `count` is the last number given out.
+    #[inline]
+    pub(super) fn finish(&mut self, count: &mut u64, now: Instant) {
+        if self.seq == 0 {
+            *count += 1;
+            self.seq = *count;
+        }
+        self.queued = now - self.at;
+    }
+
     #[inline]
     pub(super) fn new(direction: Direction, heading: &Heading<'_>, bytes: u64, at: Instant) -> Self {
         let mut method = label(heading.method.and_then(|method| method.text()).as_deref());
@@ -54,6 +67,7 @@ impl Stamp {
             queued: Duration::ZERO,
             latency: None,
             dropped: None,
+            trace: None,
         }
     }
 }
@@ -111,6 +125,14 @@ pub struct Obituary {
     pub failed: u64,
     pub abnormal: bool,
     pub diagnosis: Diagnosis,
+    /// When the next child is to start, if there is to be one.
+    pub revival: Option<Revival>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Revival {
+    After(Duration),
+    OnDemand,
 }
 
 /// What was open when something went wrong.
@@ -162,6 +184,7 @@ named_enum! {
         Waiting = "waiting",
         Blocked = "blocked",
         Stalled = "stalled",
+        Restarting = "restarting",
         Exited = "exited",
     }
 }
@@ -176,6 +199,8 @@ pub struct Snapshot {
     pub healthy: bool,
     /// The child has spoken, and a new request can expect an answer from it.
     pub ready: bool,
+    /// While it is restarting, how many children in a row have failed.
+    pub restarts: u32,
     pub dialect: Option<&'static str>,
     pub uptime: Duration,
     /// All work that somebody waits for.
@@ -204,4 +229,19 @@ pub trait Observer {
     /// No work is stalled any more.
     fn recovered(&mut self, stalled_for: Duration);
     fn exited(&mut self, obituary: &Obituary);
+    /// Another child is being started. `generation` counts them from 0.
+    fn restarted(&mut self, generation: u64, after_idleness: bool);
+    /// The JSON that stands for a stamp inside its message.
+    fn in_band(&self, stamp: &Stamp) -> Vec<u8>;
+}
+
+impl Obituary {
+    /// The message, with what it cost.
+    pub fn summary(&self) -> String {
+        match self.failed {
+            0 => self.message.clone(),
+            1 => format!("{}; 1 request failed", self.message),
+            count => format!("{}; {count} requests failed", self.message),
+        }
+    }
 }

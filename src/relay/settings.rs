@@ -31,6 +31,45 @@ pub enum OnStall {
     Kill,
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+pub enum Restart {
+    #[default]
+    Never,
+    OnFailure,
+    Always,
+}
+
+/// What only MCP allows. By default it is all off.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct CareSettings {
+    pub restart: Restart,
+    pub restart_wait: Duration,
+    pub max_backoff: Duration,
+    /// For the backoff's jitter.
+    pub seed: u64,
+    pub idle_stop: Option<Duration>,
+    pub keepalive: Option<Duration>,
+    pub stamp_meta: bool,
+}
+
+impl CareSettings {
+    /// Whether there may be more than one child.
+    pub fn revives(&self) -> bool {
+        self.restart != Restart::Never || self.idle_stop.is_some()
+    }
+
+    /// The options that are on.
+    pub fn asked_for(&self) -> Vec<&'static str> {
+        let options = [
+            ("--restart", self.restart != Restart::Never),
+            ("--idle-stop", self.idle_stop.is_some()),
+            ("--keepalive", self.keepalive.is_some()),
+            ("--stamp-meta", self.stamp_meta),
+        ];
+        options.into_iter().filter(|&(_, is_on)| is_on).map(|(option, _)| option).collect()
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Settings {
     /// Stands in front of every failure message.
@@ -45,6 +84,7 @@ pub struct Settings {
     pub max_queue: usize,
     pub timeouts: Timeouts,
     pub on_stall: OnStall,
+    pub care: CareSettings,
     pub drain_timeout: Option<Duration>,
     pub grace: Duration,
     pub exit_with_parent: bool,

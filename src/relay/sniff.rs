@@ -139,6 +139,7 @@ impl<O: Observer> Relay<O> {
         let spoken = profile.unwrap_or(dialect::PLAINEST);
         (self.books.profile, self.books.dialect) = (profile, (spoken.start)());
         self.inlets.0.iter_mut().for_each(|inlet| inlet.deframer.watch(&spoken.fields));
+        self.books.choose_care();
     }
 
     /// Settles the dialect. `None` is `raw`.

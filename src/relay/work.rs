@@ -9,6 +9,7 @@ use super::liveness::Timing;
 use super::outbox::NO_TICKET;
 use super::report::{Label, Observer, Stamp, label};
 use super::{Books, Direction, Probe};
+use crate::dialect::mcp::Intent;
 use crate::dialect::{Class, Effect, Heading, Kind, SOLE_TOPIC};
 use crate::wire::{Key, Value};
 
@@ -43,7 +44,10 @@ impl<O: Observer> Books<O> {
             ToGateway if class == Class::Standing || self.gateway_ended => Timing::default(),
             ToGateway => self.liveness.begin_question(topic, now),
         };
-        let work = Work { class, timing, ..self.work_for(arrival) };
+        let mut work = Work { class, timing, ..self.work_for(arrival) };
+        if !arrival.text.is_empty() && arrival.direction == ToChild && self.settings.care.revives() {
+            work.intent = Intent::of(&work.method, arrival.text).map(Box::new);
+        }
         self.lanes[arrival.direction].ledger.open(Key::of(id), work);
     }
 
@@ -53,6 +57,7 @@ impl<O: Observer> Books<O> {
         let ticket = self.lanes[arrival.direction].outbox.next_ticket();
         Work {
             batch_index: arrival.batch_index,
+            trace: arrival.meaning.trace,
             tool: arrival.meaning.tool.map(|tool| label(tool.text().as_deref())),
             ..Work::new(id, arrival.stamp.method.clone(), ticket, arrival.stamp.at)
         }

@@ -42,6 +42,12 @@ impl Address {
         matches!(self, Self::WebSocket { secure: true, .. })
     }
 
+    /// Whether it is an IP address beyond loopback.
+    pub fn is_public(&self) -> bool {
+        let (Self::Tcp(endpoint) | Self::WebSocket { endpoint, .. }) = self else { return false };
+        endpoint.bare_host().parse::<std::net::IpAddr>().is_ok_and(|ip| !ip.to_canonical().is_loopback())
+    }
+
     /// The path of a WebSocket, unless it is only `/`.
     pub fn path(&self) -> &str {
         let Self::WebSocket { target, .. } = self else { return "" };

@@ -13,6 +13,7 @@ use super::Address;
 use super::address::Endpoint;
 use super::socket::Socket;
 
+pub const OPEN_TO_STRANGERS: &str = "whoever reaches that address could use the command. Give --token-file, or --no-auth if something else keeps strangers out";
 const BACKLOG: u32 = 1024;
 
 pub enum Listener {
@@ -63,9 +64,7 @@ async fn bind_tcp(endpoint: &mut Endpoint, may_be_public: bool) -> io::Result<Li
     let mut addresses: Vec<_> =
         tokio::net::lookup_host((endpoint.bare_host(), endpoint.port)).await?.collect();
     if !may_be_public && addresses.iter().any(|address| !address.ip().to_canonical().is_loopback()) {
-        return Err(io::Error::other(
-            "whoever reaches that address could use the command. Give --token-file, or --no-auth if something else keeps strangers out",
-        ));
+        return Err(io::Error::other(OPEN_TO_STRANGERS));
     }
     // Every client can reach `localhost` by IPv4, and some only so.
     addresses.sort_by_key(|address| address.is_ipv6());

@@ -26,7 +26,7 @@ pub use descriptor::{pipe_sink, pipe_source};
 pub use dial::{Dialer, ask_for_session};
 pub use duplex::{Duplex, part, part_briefly};
 pub use link_end::{LinkEnd, Redial};
-pub use listen::{Accepted, Listener};
+pub use listen::{Accepted, Listener, OPEN_TO_STRANGERS};
 pub use stdio::stdio;
 pub use token::Token;
 

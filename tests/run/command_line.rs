@@ -21,6 +21,8 @@ fn bad_usage_exits_125_and_says_what_to_change() {
         ("run --max-frame 9000 -- true", "--link"),
         ("run --link --max-frame 100 -- true", "512"),
         ("run --link --framing content-length -- true", "delimit messages themselves"),
+        ("run --dialect claude --restart always -- true", "--restart works only with MCP"),
+        ("connect --dialect raw --keepalive 1s unix:a", "--keepalive works only with MCP"),
         ("serve -- true", "--listen"),
         ("serve --listen localhost:80 -- true", "tcp://HOST:PORT"),
         ("serve --listen tcp://0.0.0.0:0 -- true", "--token-file"),

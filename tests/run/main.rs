@@ -10,6 +10,7 @@ mod config;
 mod dirty_stdout;
 mod events;
 mod framing;
+mod healing;
 mod host;
 mod ids_and_sizes;
 mod link;

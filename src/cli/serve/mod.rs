@@ -16,6 +16,7 @@ use tokio_util::task::AbortOnDropHandle;
 use self::sessions::Server;
 use super::stage::{Stage, perform, unless_signalled};
 use crate::config::{ChildOptions, LinkOptions, Options, ServeOptions};
+use crate::driver::Recipe;
 use crate::observe;
 use crate::process::Signals;
 use crate::relay::{READ_WAIT, Settings};
@@ -50,8 +51,8 @@ pub struct Serve {
 impl Serve {
     pub fn check(&self) -> Result<(), String> {
         let address = Some(&self.server.listen);
-        self.options.check()?;
-        self.server.security.check(address)?;
+        self.child.check(&self.options)?;
+        self.server.check()?;
         self.link.check(address, self.options.framing, "--framing")
     }
 
@@ -59,7 +60,7 @@ impl Serve {
         let settings = Settings {
             eof_is_goodbye: !self.link.link,
             answers_show_stderr: self.options.share_stderr,
-            ..self.options.relay_settings(&self.command)
+            ..self.child.relay_settings(&self.options, &self.command)
         };
         perform(&self.options, &settings.name.clone(), false, async |stage, signals| {
             self.serve(settings, stage, signals).await
@@ -78,9 +79,11 @@ impl Serve {
             door,
             settings,
             link: link.settings(options),
-            launch: child.launch(command, options),
-            spawner: signals.spawner(),
-            sweep: child.sweep(options.grace),
+            recipe: Recipe {
+                launch: child.launch(command, options),
+                spawner: signals.spawner(),
+                sweep: child.sweep(options.grace),
+            },
             max_sessions: own.max_sessions as usize,
             hub: stage.hub.clone(),
             state: Default::default(),

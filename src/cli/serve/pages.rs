@@ -20,8 +20,10 @@ impl Server {
         let sessions = format!("{} of {} sessions", state.sessions.len(), self.max_sessions);
         Some(match path {
             "/healthz" => {
-                let stalled =
-                    self.readings(false).into_iter().find(|reading| reading.snapshot.state == State::Stalled);
+                let stalled = self
+                    .readings(false)
+                    .into_iter()
+                    .find(|reading| !reading.snapshot.healthy && reading.snapshot.state != State::Exited);
                 let trouble = stalled
                     .map(|reading| reading.state())
                     .or(state.spawn_failed.then(|| "spawn_failed".into()));

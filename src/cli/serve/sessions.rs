@@ -13,10 +13,9 @@ use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use tokio_util::task::TaskTracker;
 
 use crate::cli::turn_away;
-use crate::driver::{self, Driver, Gateway, Upstream};
+use crate::driver::{self, Driver, Gateway, Recipe, Upstream};
 use crate::link::{self, Fault, Link, Pass, code};
 use crate::observe::{Hub, log};
-use crate::process::{Launch, Spawner, Sweep};
 use crate::relay::{ExitCause, Settings};
 use crate::transport::{Accepted, Door, Guest, LinkEnd, Refusal};
 
@@ -24,9 +23,7 @@ pub struct Server {
     pub door: Door,
     pub settings: Settings,
     pub link: Option<link::Settings>,
-    pub launch: Launch,
-    pub spawner: Spawner,
-    pub sweep: Sweep,
+    pub recipe: Recipe,
     pub max_sessions: usize,
     pub hub: Rc<Hub>,
     pub state: RefCell<State>,
@@ -124,7 +121,7 @@ impl Server {
 
     fn begin(self: &Rc<Self>, gateway: Gateway, link: Option<(String, LinkEnd)>, peer: &str) {
         let number = self.state.borrow().last_number + 1;
-        let ends = (gateway, Upstream::Child(&self.launch, &self.spawner));
+        let ends = (gateway, Upstream::Child(self.recipe.clone()));
         let driver = match Driver::start(self.settings.clone(), &self.hub, Some(number), None, ends) {
             Ok(driver) => Rc::new(RefCell::new(driver)),
             Err(error) => {
@@ -145,7 +142,7 @@ impl Server {
         driver: Rc<RefCell<Driver>>,
         waker: Rc<RefCell<Waker>>,
     ) {
-        let mut life = pin!(driver::see_through(&driver, Some(self.sweep)));
+        let mut life = pin!(driver::see_through(&driver));
         let (obituary, _) = poll_fn(|cx| {
             waker.borrow_mut().clone_from(cx.waker());
             life.as_mut().poll(cx)

@@ -7,10 +7,11 @@ use super::Death;
 use crate::dialect::{Exit, Reason};
 use crate::relay::Direction::{ToChild, ToGateway};
 use crate::relay::answers::Cause;
+use crate::relay::care::Life;
 use crate::relay::lane::{Mode, Outlet};
 use crate::relay::outbox::Ticket;
 use crate::relay::work::PlainTurn;
-use crate::relay::{Action, ExitCause, Obituary, Observer, Probe, Relay, spoken};
+use crate::relay::{Action, ExitCause, Obituary, Observer, Probe, Relay, Restart, Revival, spoken};
 use crate::sys::{Status, signal_name};
 
 /// How long after the exit a descendant that holds stdout open is waited for.
@@ -29,6 +30,8 @@ pub(super) enum Phase {
     Running,
     /// The child has ended, and the rest of its output is being read.
     Draining(Death),
+    /// Another child is to follow. If that changes, this is what fails the calls that wait.
+    Resting(Obituary, Rc<Cause>),
     /// Its requests have failed, and new ones fail as they come.
     Lingering(Obituary),
     /// Waiting for the gateway to read. New requests are answered until this ticket is written.
@@ -57,11 +60,23 @@ impl<O: Observer> Relay<O> {
         let Some(exited_at) = self.ending.exited_at else { return };
         loop {
             self.ending.phase = match std::mem::take(&mut self.ending.phase) {
-                Phase::Draining(death)
-                    if self.inlets[ToGateway].ended.is_some() || self.due(exited_at + OUTPUT_WAIT, now) =>
-                {
+                Phase::Draining(death) if self.has_drained(exited_at, now) => {
                     self.close_input(ToGateway, now);
-                    Phase::Lingering(self.bury(death, exited_at, probe, now))
+                    match self.bury(death, exited_at, probe, now) {
+                        (obituary, failure) if obituary.revival.is_some() => {
+                            Phase::Resting(obituary, failure)
+                        }
+                        (obituary, _) => Phase::Lingering(obituary),
+                    }
+                }
+                Phase::Resting(mut obituary, failure) if !self.may_revive() => {
+                    self.ending.unanswered_before = self.books.unanswered;
+                    self.fail_from_now(&failure, probe, now);
+                    if obituary.revival.take() == Some(Revival::OnDemand) {
+                        // It may have died by pipeward's own signal, long ago.
+                        obituary.exit.status = Status::Code(0);
+                    }
+                    Phase::Lingering(obituary)
                 }
                 Phase::Lingering(obituary) if self.has_lingered(&obituary, exited_at, now) => {
                     let lane = &self.books.lanes[ToGateway];
@@ -76,8 +91,30 @@ impl<O: Observer> Relay<O> {
         }
     }
 
-    /// Fails all that the child left open, and all that will come.
-    fn bury(&mut self, death: Death, exited_at: Instant, probe: &mut dyn Probe, now: Instant) -> Obituary {
+    fn has_drained(&mut self, exited_at: Instant, now: Instant) -> bool {
+        // Whether it may be restarted depends on the dialect, and that on the gateway's first message.
+        let input = &self.inlets[ToChild];
+        let is_undecided = input.mode == Mode::Undecided && input.ended.is_none() && !self.ending.is_final();
+        let awaits_dialect = is_undecided && self.books.settings.care.restart != Restart::Never;
+        (self.inlets[ToGateway].ended.is_some() || self.due(exited_at + OUTPUT_WAIT, now))
+            && (!awaits_dialect || self.due(exited_at + LINGER_MAX, now))
+    }
+
+    fn fail_from_now(&mut self, failure: &Rc<Cause>, probe: &mut dyn Probe, now: Instant) {
+        self.books.lanes[ToChild].refusing = Some(failure.clone());
+        self.books.fail_open(failure, false, probe, now);
+        self.close_output(ToChild, now);
+        self.books.care.life = Life::Up;
+    }
+
+    /// Fails what the child left open and, unless another is to follow, all that will come.
+    fn bury(
+        &mut self,
+        death: Death,
+        exited_at: Instant,
+        probe: &mut dyn Probe,
+        now: Instant,
+    ) -> (Obituary, Rc<Cause>) {
         let Death { exit, account } = death;
         let reason = account.as_ref().map_or(Reason::ChildExited, |&(reason, _)| reason);
         let uptime = exited_at - self.started;
@@ -106,18 +143,31 @@ impl<O: Observer> Relay<O> {
         {
             self.books.abandon(ToChild, now);
         }
-        self.books.lanes[ToChild].refusing = Some(failure.clone());
-        self.books.fail_open(&failure, false, probe, now);
-        self.close_output(ToChild, now);
+        let went_wrong = self.ending.given_up.is_some()
+            || self.has_failed_in_care()
+            || !self.was_expected(cause, exit.status);
+        let is_failure = went_wrong || self.books.lanes[ToChild].ledger.awaited() > 0;
+        let revival = self.plan_revival((cause, &failure), (is_failure, uptime), probe, now);
+        match revival {
+            Some(_) => self.actions.push_back(Action::Sweep),
+            None => self.fail_from_now(&failure, probe, now),
+        }
 
         let failed = self.books.unanswered - before;
         self.ending.unanswered_before = self.books.unanswered;
-        self.ending.abnormal =
-            failed > 0 || self.ending.given_up.is_some() || !self.was_expected(cause, exit.status);
-        let obituary =
-            Obituary { cause, exit, message, uptime, failed, abnormal: self.ending.abnormal, diagnosis };
+        self.ending.abnormal = failed > 0 || went_wrong;
+        let obituary = Obituary {
+            cause,
+            exit,
+            message,
+            uptime,
+            failed,
+            abnormal: self.ending.abnormal,
+            diagnosis,
+            revival,
+        };
         self.books.observer.exited(&obituary);
-        obituary
+        (obituary, failure)
     }
 
     fn was_expected(&self, cause: ExitCause, status: Status) -> bool {

@@ -58,6 +58,14 @@ impl Ending {
         self.abnormal
     }
 
+    /// Whether the session itself is ending, so that no child will follow this one.
+    pub fn is_final(&self) -> bool {
+        self.reader_lost
+            || self.parent_exited
+            || self.told_to_end.is_some()
+            || matches!(self.phase, Phase::Lingering(_) | Phase::Flushing(..) | Phase::Left)
+    }
+
     pub fn is_stopping(&self) -> bool {
         self.stop.is_some()
     }
@@ -70,9 +78,14 @@ impl<O: Observer> Relay<O> {
         self.review_session(probe, now);
         if !self.ending.has_exited() {
             self.review_child_streams(probe, now);
-            self.review_stop(now);
         }
         self.review_exit(probe, now);
+        if self.books.care.is_on {
+            self.review_care(probe, now);
+        }
+        if !self.ending.has_exited() {
+            self.review_stop(now);
+        }
         self.pass_eof_to_gateway(now);
     }
 }

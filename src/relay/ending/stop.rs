@@ -61,14 +61,16 @@ impl<O: Observer> Relay<O> {
 
     pub(super) fn review_stop(&mut self, now: Instant) {
         while let Some((step, at)) = self.ending.stop.filter(|&(step, _)| step != StopStep::Wait) {
-            let already_done =
-                step == StopStep::CloseStdin && self.books.lanes[ToChild].outlet == Outlet::Closed;
+            let already_done = step == StopStep::CloseStdin
+                && matches!(self.books.lanes[ToChild].outlet, Outlet::Closed | Outlet::Parked);
             if !already_done && !self.due(at, now) {
                 return;
             }
             let next = match step {
                 StopStep::CloseStdin => {
-                    self.close_output(ToChild, now);
+                    if !already_done {
+                        self.close_output(ToChild, now);
+                    }
                     StopStep::Terminate
                 }
                 StopStep::Terminate => {

@@ -15,6 +15,7 @@ const EXIT_WAIT: Duration = Duration::from_millis(500);
 impl<O: Observer> Relay<O> {
     /// The end that `direction` writes to has no reader.
     pub fn output_abandoned(&mut self, direction: Direction, now: Instant) {
+        self.books.lanes[direction].preface.clear();
         let outlet = &mut self.books.lanes[direction].outlet;
         if *outlet == Outlet::Open {
             *outlet = Outlet::Abandoned(now);
@@ -22,6 +23,9 @@ impl<O: Observer> Relay<O> {
     }
 
     pub(super) fn review_child_streams(&mut self, probe: &mut dyn Probe, now: Instant) {
+        if self.books.care.is_on && self.review_streams_of_replaceable(now) {
+            return;
+        }
         if let Outlet::Abandoned(since) = self.books.lanes[ToChild].outlet
             && (self.inlets[ToChild].mode == Mode::Raw || self.due(since + EXIT_WAIT, now))
         {
@@ -60,6 +64,22 @@ impl<O: Observer> Relay<O> {
         }
     }
 
+    /// A child that has closed a stream is replaced, if it can be. Returns true if calls wait for the next one.
+    fn review_streams_of_replaceable(&mut self, now: Instant) -> bool {
+        let lost_stdin =
+            if let Outlet::Abandoned(since) = self.books.lanes[ToChild].outlet { Some(since) } else { None };
+        for (since, why) in
+            [(lost_stdin, "it closed its stdin"), (self.inlets[ToGateway].ended, "it closed its stdout")]
+        {
+            if self.books.lanes[ToChild].outlet != Outlet::Parked
+                && since.is_some_and(|since| self.due(since + EXIT_WAIT, now))
+            {
+                self.replace_child(why, now);
+            }
+        }
+        self.books.lanes[ToChild].outlet == Outlet::Parked
+    }
+
     fn refuse_from_now(&mut self, reason: Reason, text: &str) -> Rc<Cause> {
         tracing::info!("{text}");
         let cause = self.books.cause(reason, text);
@@ -89,7 +109,7 @@ impl<O: Observer> Relay<O> {
     pub(super) fn close_output(&mut self, direction: Direction, now: Instant) {
         let lane = &mut self.books.lanes[direction];
         if std::mem::replace(&mut lane.outlet, Outlet::Closed) != Outlet::Closed {
-            lane.backlog = Backlog::default();
+            (lane.backlog, lane.preface) = (Backlog::default(), Default::default());
             for stamp in lane.outbox.clear() {
                 self.books.drop_message(stamp, Dropped::NoReader, now);
             }

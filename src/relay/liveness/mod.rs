@@ -21,6 +21,7 @@ use foldhash::HashMap;
 
 use self::clock::{Awake, Nanos, Pausable, nanos};
 use self::cpu::Meter;
+use super::care::Pulse;
 use super::report::{Label, StallCause};
 use super::settings::Timeouts;
 use crate::dialect::{Class, Recent};
@@ -46,6 +47,7 @@ pub struct Topic {
     /// When that was, and the method of the message.
     last_progress: RefCell<Option<(Instant, Label)>>,
     tools: RefCell<Recent>,
+    pub(super) pulse: RefCell<Option<Box<Pulse>>>,
 }
 
 /// The clock of one piece of work, or the hold that a question has on others.
@@ -64,7 +66,7 @@ impl Timing {
         self.topic.as_ref().map_or(self.mark, |topic| topic.progressed.get().max(self.mark))
     }
 
-    fn stall_cause(&self) -> Option<StallCause> {
+    pub fn stall_cause(&self) -> Option<StallCause> {
         self.stall.get().filter(|&(_, mark)| mark == self.progress_mark()).map(|(cause, _)| cause)
     }
 }
@@ -201,6 +203,23 @@ impl Liveness {
             self.review_by(now);
         }
         true
+    }
+
+    /// The topic of this name, if open work has it.
+    pub fn topic_named(&self, name: Value<'_>) -> Option<&Rc<Topic>> {
+        self.topics.get(&Key::of(name)).filter(|topic| topic.works.get() > 0)
+    }
+
+    /// For a new child, which is not to blame for how long these have waited.
+    pub fn start_afresh<'a>(&mut self, timings: impl Iterator<Item = &'a mut Timing>, now: Instant) {
+        let shared = self.shared_clock(now);
+        for timing in timings {
+            self.failed(timing);
+            timing.mark = timing.topic.as_ref().map_or(shared, |topic| topic.clock.get().read(shared));
+            timing.stall.set(None);
+        }
+        (self.heard, self.failed_for, self.cpu, self.cpu_busy) = Default::default();
+        self.review_by(now);
     }
 
     pub fn turn_ended(&mut self, topic: Value<'_>, now: Instant) {

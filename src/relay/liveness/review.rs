@@ -204,8 +204,10 @@ impl<O: Observer> Relay<O> {
             self.books.fail(ToChild, work, &cause, delivered);
         }
         if let Some((why, cause)) = stop {
-            self.books.lanes[ToChild].refusing = Some(cause);
-            self.stop_child(&why, now);
+            if !self.replace_child(&why, now) {
+                self.books.lanes[ToChild].refusing = Some(cause);
+                self.stop_child(&why, now);
+            }
             self.ending.given_up = Some((diagnosis, unanswered));
         }
     }

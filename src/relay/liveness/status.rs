@@ -5,9 +5,13 @@ use std::time::{Duration, Instant};
 use super::{Liveness, has_clock};
 use crate::dialect::Class;
 use crate::relay::Direction::{ToChild, ToGateway};
+use crate::relay::care::Life;
 use crate::relay::ledger::Work;
 use crate::relay::report::{Diagnosis, Observer, Snapshot, State, WorkReport, label};
 use crate::relay::{Direction, Relay};
+
+/// So many failures in a row are no longer a passing trouble.
+const CRASH_LOOP: u32 = 3;
 
 impl<O: Observer> Relay<O> {
     pub fn snapshot(&mut self, now: Instant) -> Snapshot {
@@ -19,7 +23,12 @@ impl<O: Observer> Relay<O> {
                 && liveness.is_overdue(Liveness::age(&work.timing, shared))
                 && (liveness.cpu_busy || Liveness::has_tool_open(work.class, &work.timing))
         };
+        let care = &self.books.care;
+        let is_between = care.life != Life::Up && self.may_revive();
         let state = match () {
+            () if is_between && !care.for_idleness => State::Restarting,
+            () if is_between && ledger.len() > 0 => State::Starting,
+            () if is_between => State::Idle,
             () if self.ending.has_exited() => State::Exited,
             () if liveness.unblocked.is_held() => State::Blocked,
             () if work.as_ref().is_some_and(|work| work.stall.is_some())
@@ -49,10 +58,16 @@ impl<O: Observer> Relay<O> {
                 .or(liveness.failed_for)
                 .filter(|_| state == State::Stalled),
             open: ledger.awaited(),
-            healthy: state != State::Stalled && !self.ending.was_abnormal(),
-            ready: takes_requests
-                && self.inlets[ToGateway].last_read.is_some()
-                && !matches!(state, State::Exited | State::Stalled),
+            healthy: if is_between {
+                state != State::Restarting || care.failures < CRASH_LOOP
+            } else {
+                state != State::Stalled && !self.ending.was_abnormal()
+            },
+            ready: (is_between && care.for_idleness)
+                || (takes_requests
+                    && self.inlets[ToGateway].last_read.is_some()
+                    && !matches!(state, State::Exited | State::Stalled | State::Restarting)),
+            restarts: if is_between { care.failures } else { 0 },
             dialect: self.books.profile.map(|profile| profile.name).or(self.is_raw().then_some("raw")),
             uptime: self.ending.exited_at().unwrap_or(now) - self.started,
             in_flight: ledger

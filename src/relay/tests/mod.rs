@@ -1,6 +1,8 @@
 //! The relay on a simulated clock, between a simulated gateway and child.
 
 mod exactly_once;
+mod healing;
+mod healing_soup;
 mod liveness;
 mod sessions;
 mod sim;

@@ -32,6 +32,12 @@ impl Observer for Record {
     fn written(&mut self, _: Direction, _: usize) {}
     fn failure(&mut self, _: Reason) {}
     fn epipe(&mut self) {}
+    fn restarted(&mut self, _: u64, _: bool) {}
+
+    fn in_band(&self, stamp: &Stamp) -> Vec<u8> {
+        stamp.seq.to_string().into()
+    }
+
     fn tool_call(&mut self, _: &[u8], _: Outcome) {}
 
     fn stalled(&mut self, stall: &Stall) {
@@ -84,6 +90,8 @@ pub struct Sim {
     pub actions: Vec<(u64, Action)>,
     /// Sent by each side and not yet read by the relay.
     pub unread: Both<VecDeque<u8>>,
+    /// When each child after the first was started.
+    pub starts: Vec<u64>,
     received: Vec<u8>,
     start: Instant,
     now: Instant,
@@ -106,6 +114,7 @@ pub fn settings() -> Settings {
             request: None,
         },
         on_stall: OnStall::Report,
+        care: CareSettings::default(),
         drain_timeout: None,
         grace: Duration::from_secs(2),
         exit_with_parent: false,
@@ -134,6 +143,7 @@ impl Sim {
             gateway_appetite: usize::MAX,
             actions: Vec::new(),
             unread: Both::default(),
+            starts: Vec::new(),
             received: Vec::new(),
             start: now,
             now,
@@ -173,6 +183,20 @@ impl Sim {
         self.child.stdin_closed = true;
         self.relay.child_ended(Death { exit: Exit { status, oom: false }, account: None }, self.now);
         self.run();
+    }
+
+    /// It closes its stdout, and exits.
+    pub fn child_dies(&mut self, code: i32) {
+        self.child.stdin_closed = true;
+        self.relay.input_ended(ToGateway, self.now);
+        self.child_exits(Status::Code(code));
+    }
+
+    /// The whole messages in the child's stdin, which it has now read.
+    pub fn child_reads(&mut self) -> Vec<Value> {
+        let text = String::from_utf8(self.child.pipe.drain(..).collect()).unwrap();
+        self.run();
+        text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
     }
 
     /// Lets time pass, waking the relay only when it asked to be.
@@ -215,6 +239,13 @@ impl Sim {
             self.deadline = self.relay.review(&mut self.child, self.now);
             while let Some(action) = self.relay.next_action() {
                 self.actions.push(((self.now - self.start).as_millis() as u64, action));
+                moved = true;
+            }
+            if self.relay.wants_child() {
+                self.relay.child_started(self.now);
+                self.child = Facts::default();
+                self.unread[ToGateway].clear();
+                self.starts.push((self.now - self.start).as_millis() as u64);
                 moved = true;
             }
             if !(moved | self.flush(ToChild) | self.flush(ToGateway)) {

@@ -90,6 +90,14 @@ impl Deframer {
         })
     }
 
+    /// For a new stream. The memory of the last is kept, so this cannot fail.
+    pub fn renew(&mut self) {
+        self.restart_at(self.buffer.end(), State::Lead);
+        self.scanner.reset();
+        (self.candidate, self.retries, self.settling, self.ended) = Default::default();
+        self.eager = self.framing == Framing::ContentLength;
+    }
+
     /// Where to read to. All frames must have been taken since the last read.
     pub fn room(&mut self) -> &mut [u8] {
         // Only a long value needs new memory, and `in_value` has seen to that.
