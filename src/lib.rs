@@ -9,6 +9,7 @@ mod cli;
 mod config;
 mod dialect;
 mod driver;
+mod http;
 mod link;
 mod observe;
 mod process;

@@ -39,7 +39,7 @@ pub struct LinkOptions {
 #[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Connections")]
 pub struct ServeOptions {
-    /// unix:PATH, tcp://HOST:PORT, ws://HOST:PORT[/PATH] or wss://HOST:PORT[/PATH]
+    /// unix:PATH, tcp://HOST:PORT, ws[s]://HOST:PORT[/PATH] or http[s]://HOST:PORT[/PATH]
     #[arg(long, value_name = "URL")]
     pub listen: Address,
 
@@ -67,7 +67,7 @@ pub struct ConnectOptions {
     #[arg(long, value_name = "FILE")]
     pub token_file: Option<PathBuf>,
 
-    /// This end's certificate chain for wss://, in PEM
+    /// This end's certificate chain for wss:// and https://, in PEM
     #[arg(long, value_name = "FILE", requires = "tls_key")]
     pub tls_cert: Option<PathBuf>,
 
@@ -115,9 +115,13 @@ impl LinkOptions {
 
     /// `framing` is that of the side with the link or the `address`, and `option` sets it.
     pub fn check(&self, address: Option<&Address>, framing: Framing, option: &str) -> Result<(), String> {
-        if framing != Framing::Lines && (self.link || address.is_some_and(Address::is_websocket)) {
+        let is_http = address.is_some_and(Address::is_http);
+        if self.link && is_http {
+            return Err("MCP over HTTP cannot carry the link: use ws:// with --link".into());
+        }
+        if framing != Framing::Lines && (self.link || is_http || address.is_some_and(Address::is_websocket)) {
             return Err(format!(
-                "a WebSocket and the link delimit messages themselves, so {option} content-length has no place there"
+                "HTTP, a WebSocket and the link delimit messages themselves, so {option} content-length has no place there"
             ));
         }
         Ok(())
@@ -127,7 +131,7 @@ impl LinkOptions {
 impl ServeOptions {
     pub fn check(&self) -> Result<(), String> {
         if self.listen.is_secure() && self.security.tls_cert.is_none() {
-            return Err("listening on wss:// needs --tls-cert and --tls-key".into());
+            return Err("listening on wss:// or https:// needs --tls-cert and --tls-key".into());
         }
         // A host's name is judged when it has been looked up.
         if self.listen.is_public() && self.security.token_file.is_none() && !self.no_auth {
@@ -140,7 +144,10 @@ impl ServeOptions {
 impl ConnectOptions {
     pub fn check(&self, address: Option<&Address>) -> Result<(), String> {
         if (self.tls_cert.is_some() || self.tls_ca.is_some()) && !address.is_some_and(Address::is_secure) {
-            return Err("the --tls options are for wss://, and this connection would not be encrypted".into());
+            return Err(
+                "the --tls options are for wss:// and https://, and this connection would not be encrypted"
+                    .into(),
+            );
         }
         Ok(())
     }

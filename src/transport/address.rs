@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use hyper::Uri;
 
-const FORMS: &str = "a URL is unix:PATH, tcp://HOST:PORT, ws://HOST:PORT/PATH or wss://HOST:PORT/PATH";
+const FORMS: &str = "a URL is unix:PATH, tcp://HOST:PORT, ws[s]://HOST:PORT/PATH or http[s]://HOST:PORT/PATH";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Address {
@@ -14,6 +14,11 @@ pub enum Address {
     Tcp(Endpoint),
     /// `target` is the path and the query.
     WebSocket {
+        endpoint: Endpoint,
+        secure: bool,
+        target: String,
+    },
+    Http {
         endpoint: Endpoint,
         secure: bool,
         target: String,
@@ -38,19 +43,26 @@ impl Address {
         matches!(self, Self::WebSocket { .. })
     }
 
+    pub fn is_http(&self) -> bool {
+        matches!(self, Self::Http { .. })
+    }
+
     pub fn is_secure(&self) -> bool {
-        matches!(self, Self::WebSocket { secure: true, .. })
+        matches!(self, Self::WebSocket { secure: true, .. } | Self::Http { secure: true, .. })
     }
 
     /// Whether it is an IP address beyond loopback.
     pub fn is_public(&self) -> bool {
-        let (Self::Tcp(endpoint) | Self::WebSocket { endpoint, .. }) = self else { return false };
+        let (Self::Tcp(endpoint) | Self::WebSocket { endpoint, .. } | Self::Http { endpoint, .. }) = self
+        else {
+            return false;
+        };
         endpoint.bare_host().parse::<std::net::IpAddr>().is_ok_and(|ip| !ip.to_canonical().is_loopback())
     }
 
-    /// The path of a WebSocket, unless it is only `/`.
+    /// The path, unless it is only `/`.
     pub fn path(&self) -> &str {
-        let Self::WebSocket { target, .. } = self else { return "" };
+        let (Self::WebSocket { target, .. } | Self::Http { target, .. }) = self else { return "" };
         target.split('?').next().unwrap_or_default().trim_end_matches('/')
     }
 
@@ -58,7 +70,9 @@ impl Address {
     pub fn short_name(&self) -> String {
         match self {
             Self::Unix(path) => path.file_stem().unwrap_or_default().to_string_lossy().into_owned(),
-            Self::Tcp(endpoint) | Self::WebSocket { endpoint, .. } => endpoint.bare_host().into(),
+            Self::Tcp(endpoint) | Self::WebSocket { endpoint, .. } | Self::Http { endpoint, .. } => {
+                endpoint.bare_host().into()
+            }
         }
     }
 }
@@ -75,8 +89,8 @@ impl FromStr for Address {
         }
         let default_port = match &*scheme {
             "tcp" => None,
-            "ws" => Some(80),
-            "wss" => Some(443),
+            "ws" | "http" => Some(80),
+            "wss" | "https" => Some(443),
             _ => return Err(FORMS.into()),
         };
         let uri: Uri = format!("{scheme}:{rest}").parse().map_err(|_| FORMS)?;
@@ -94,6 +108,7 @@ impl FromStr for Address {
         match &*scheme {
             "tcp" if target != "/" => Err("a tcp:// URL has no path".into()),
             "tcp" => Ok(Self::Tcp(endpoint)),
+            "http" | "https" => Ok(Self::Http { endpoint, secure: scheme == "https", target }),
             _ => Ok(Self::WebSocket { endpoint, secure: scheme == "wss", target }),
         }
     }
@@ -110,6 +125,9 @@ impl fmt::Display for Address {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Unix(path) => write!(out, "unix:{}", path.display()),
+            Self::Http { endpoint, secure, .. } => {
+                write!(out, "http{}://{endpoint}", if *secure { "s" } else { "" })
+            }
             Self::Tcp(endpoint) => write!(out, "tcp://{endpoint}"),
             Self::WebSocket { endpoint, secure, .. } => {
                 write!(out, "ws{}://{endpoint}", if *secure { "s" } else { "" })

@@ -44,7 +44,9 @@ impl Dialer {
         let token = current(self.token.as_ref())?;
         let socket = match &self.address {
             Address::Unix(path) => UnixStream::connect(path).await.and_then(Socket::new),
-            Address::Tcp(endpoint) | Address::WebSocket { endpoint, .. } => self.open_tcp(endpoint).await,
+            Address::Tcp(endpoint) | Address::WebSocket { endpoint, .. } | Address::Http { endpoint, .. } => {
+                self.open_tcp(endpoint).await
+            }
         };
         let mut connection = socket.map_err(failed)?.into_duplex();
         if let Address::WebSocket { endpoint, secure, target } = &self.address {

@@ -37,7 +37,7 @@ impl Listener {
         let mut bound = address.clone();
         let listener = match &mut bound {
             Address::Unix(path) => bind_unix(path),
-            Address::Tcp(endpoint) | Address::WebSocket { endpoint, .. } => {
+            Address::Tcp(endpoint) | Address::WebSocket { endpoint, .. } | Address::Http { endpoint, .. } => {
                 bind_tcp(endpoint, may_be_public).await
             }
         };

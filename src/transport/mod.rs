@@ -9,10 +9,10 @@ mod duplex;
 mod link_end;
 mod listen;
 mod screen;
-mod socket;
+pub mod socket;
 mod stdio;
 #[cfg_attr(not(feature = "tls"), path = "no_tls.rs")]
-mod tls;
+pub mod tls;
 mod token;
 mod websocket;
 
@@ -20,7 +20,7 @@ use std::io::{self, IoSlice};
 use std::path::PathBuf;
 use std::task::{Context, Poll};
 
-pub use address::Address;
+pub use address::{Address, Endpoint};
 pub use admission::{Door, Guest, Refusal};
 pub use descriptor::{pipe_sink, pipe_source};
 pub use dial::{Dialer, ask_for_session};

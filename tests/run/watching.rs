@@ -99,7 +99,7 @@ fn metrics_count_what_happened() {
     let mut run =
         pipeward("--name a\"b --metrics 0 --log-level info", "read a; answer 1; read b; exec <&-; pause")
             .start();
-    assert_eq!(run.metric("children", "starting"), 1.0);
+    assert_eq!(run.metric("children", "=\"starting"), 1.0);
     run.send(call(1));
     let answered = run.out().line();
     assert_eq!(run.metric("children", r#"transport="a\"b",state="idle""#), 1.0);

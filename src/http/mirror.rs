@@ -1,0 +1,1 @@
+//! The headers that mirror a modern request.
