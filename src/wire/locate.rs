@@ -1,5 +1,6 @@
 //! Finding a member in a message that the scanner has accepted, so that it can be changed and nothing else.
 
+use std::borrow::Cow;
 use std::ops::Range;
 
 use super::Value;
@@ -52,23 +53,34 @@ pub fn edited(message: &[u8], edits: &[Edit]) -> Vec<u8> {
     result
 }
 
-fn member(bytes: &[u8], object: usize, wanted: &str) -> Option<Range<usize>> {
-    let (mut at, mut found) = (object, None);
-    bytes.get(at).filter(|&&first| first == b'{')?;
-    while matches!(bytes.get(at), Some(b'{' | b',')) {
-        let key = skip_spaces(bytes, at + 1);
-        if bytes.get(key) != Some(&b'"') {
-            break;
-        }
+/// Where each element of an array lies.
+pub fn elements(array: &[u8]) -> impl Iterator<Item = Range<usize>> {
+    let mut at = if array.first() == Some(&b'[') { 0 } else { array.len() };
+    std::iter::from_fn(move || {
+        array.get(at).filter(|mark| b"[,".contains(mark))?;
+        let start = skip_spaces(array, at + 1);
+        let end = end_of_value(array, start).filter(|&end| end > start)?;
+        at = skip_spaces(array, end);
+        Some(start..end)
+    })
+}
+
+/// Each key of the object that begins at `object`, and where its value lies.
+pub fn members(bytes: &[u8], object: usize) -> impl Iterator<Item = (Cow<'_, [u8]>, Range<usize>)> {
+    let mut at = if bytes.get(object) == Some(&b'{') { object } else { bytes.len() };
+    std::iter::from_fn(move || {
+        bytes.get(at).filter(|mark| b"{,".contains(mark))?;
+        let key = Some(skip_spaces(bytes, at + 1)).filter(|&key| bytes.get(key) == Some(&b'"'))?;
         let key_end = end_of_string(bytes, key)?;
         let value = skip_spaces(bytes, skip_spaces(bytes, key_end) + 1);
         let value_end = end_of_value(bytes, value)?;
-        if Value(&bytes[key..key_end]).text().as_deref() == Some(wanted.as_bytes()) {
-            found = Some(value..value_end);
-        }
         at = skip_spaces(bytes, value_end);
-    }
-    found
+        Some((Value(&bytes[key..key_end]).text()?, value..value_end))
+    })
+}
+
+fn member(bytes: &[u8], object: usize, wanted: &str) -> Option<Range<usize>> {
+    members(bytes, object).filter(|(key, _)| **key == *wanted.as_bytes()).last().map(|(_, span)| span)
 }
 
 fn skip_spaces(bytes: &[u8], from: usize) -> usize {

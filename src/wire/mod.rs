@@ -25,7 +25,7 @@ pub use follower::Follower;
 pub use headers::header_for;
 pub use key::Key;
 pub use lead::printable;
-pub use locate::{Edit, edited, locate, set_member, value_at};
+pub use locate::{Edit, edited, elements, locate, members, set_member, value_at};
 pub use scan::scan;
 pub use sketch::{Node, SKETCH_SIZE, Sketcher};
 
