@@ -11,6 +11,8 @@ from mcp import ClientSession, McpError, StdioServerParameters, stdio_client, ty
 Client = ClientSession
 Error = McpError
 ERAS = ["legacy"]
+# It reads nothing while a callback runs, so a cancellation cannot interrupt one.
+INTERRUPTS_CALLBACKS = False
 
 
 async def sample(context: Any, params: Any) -> types.CreateMessageResult:
@@ -19,12 +21,12 @@ async def sample(context: Any, params: Any) -> types.CreateMessageResult:
 
 
 @asynccontextmanager
-async def connect(era: str, argv: list[str], cwd: Path) -> AsyncIterator[Client]:
+async def connect(era: str, argv: list[str], cwd: Path, **callbacks: Any) -> AsyncIterator[Client]:
     server = StdioServerParameters(command=argv[0], args=argv[1:], cwd=cwd)
     try:
         async with (
             stdio_client(server) as (reader, writer),
-            Client(reader, writer, sampling_callback=sample) as client,
+            Client(reader, writer, sampling_callback=sample, **callbacks) as client,
         ):
             await client.initialize()
             yield client

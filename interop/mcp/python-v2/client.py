@@ -10,6 +10,7 @@ import mcp_types as types
 Client = mcp.Client
 Error = mcp.MCPError
 ERAS = ["legacy", "modern"]
+INTERRUPTS_CALLBACKS = True
 
 
 async def sample(context: Any, params: Any) -> types.CreateMessageResult:
@@ -17,10 +18,11 @@ async def sample(context: Any, params: Any) -> types.CreateMessageResult:
     return types.CreateMessageResult(model="none", role="assistant", content=content)
 
 
-def connect(era: str, argv: list[str], cwd: Path) -> Client:
+def connect(era: str, argv: list[str], cwd: Path, **callbacks: Any) -> Client:
     server = mcp.StdioServerParameters(command=argv[0], args=argv[1:], cwd=cwd)
     # `auto` probes for the modern era and falls back.
-    return Client(server, mode="auto" if era == "modern" else "legacy", sampling_callback=sample)
+    mode = "auto" if era == "modern" else "legacy"
+    return Client(server, mode=mode, sampling_callback=sample, **callbacks)
 
 
 def cancelling(client: Client) -> AbstractAsyncContextManager[None]:
