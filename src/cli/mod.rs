@@ -24,7 +24,7 @@ use self::connect::Connect;
 use self::exporter::Exporter;
 use self::parse::config_flag;
 use self::run::Run;
-use self::serve::Serve;
+use self::serve::{Offer, Serve};
 use self::shim::Shim;
 use self::status::Status;
 use crate::dialect::{self, Failure, Reason};
@@ -58,6 +58,12 @@ PIPEWARD_DISABLE=1 runs the command directly.";
 
 const SERVE_EXAMPLES: &str = "\
 Examples:
+  Put a stdio MCP server on HTTP, for clients of every version:
+    pipeward serve --listen http://127.0.0.1:8080/mcp -- uvx mcp-server-git
+
+  Offer each transport of a file, at /mcp/NAME:
+    pipeward serve --listen http://127.0.0.1:8080/mcp --config pipeward.toml
+
   Give each WebSocket client an MCP server of its own:
     pipeward serve --listen ws://127.0.0.1:8080 -- uvx mcp-server-git
 
@@ -98,6 +104,9 @@ enum Command {
     /// Listen on a socket, and start a command for each session
     #[command(after_help = SERVE_EXAMPLES, override_usage = "pipeward serve --listen URL [OPTIONS] -- CMD...", args_override_self = true, arg = config_flag())]
     Serve(Serve),
+
+    #[command(skip)]
+    Offer(Offer),
 
     /// Relay between pipeward's stdio and a remote end
     #[command(after_help = CONNECT_EXAMPLES, override_usage = "pipeward connect [OPTIONS] URL\n       pipeward connect --link [OPTIONS] -- CMD...", args_override_self = true, arg = config_flag())]
@@ -171,7 +180,8 @@ impl Command {
     fn main(self) -> ExitCode {
         match self {
             Self::Run(run) => run.main(),
-            Self::Serve(serve) => serve.main(),
+            Self::Serve(serve) => Offer { transports: vec![serve], by_name: false }.main(),
+            Self::Offer(offer) => offer.main(),
             Self::Connect(connect) => connect.main(),
             Self::Exporter(exporter) => exporter.main(),
             Self::Status(status) => status.main(),

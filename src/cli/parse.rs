@@ -6,10 +6,11 @@ use std::path::PathBuf;
 
 use clap::builder::{BoolValueParser, Resettable};
 use clap::error::ErrorKind;
-use clap::{Arg, ArgAction, CommandFactory, Parser};
+use clap::{Arg, ArgAction, ArgMatches, CommandFactory, Parser};
 
-use super::{Cli, Command};
+use super::{Cli, Command, Offer};
 use crate::config::{File, Keys, Layers};
+use crate::transport::Address;
 
 /// A subcommand with this flag has its options as keys.
 pub fn config_flag() -> Arg {
@@ -47,9 +48,46 @@ pub fn parse(arguments: Vec<OsString>) -> Result<Command, clap::Error> {
     let Some(path) = flags.get_one::<PathBuf>("config") else { return parse_whole(layers.command_line()) };
     let configured = File::read(path, &keys).and_then(|file| {
         layers.add_file(&file)?;
+        let is_http = layers
+            .values("listen")
+            .first()
+            .and_then(|url| url.to_str()?.parse().ok())
+            .is_some_and(|url| Address::is_http(&url));
+        if subcommand == "serve" && is_http && name.is_none() && !layers.is_on("command") {
+            return offer_all(&keys, flags, &file, layers.values("listen"));
+        }
         parse_layers(&layers, &file)
     });
     configured.map_err(|text| clap::Error::raw(ErrorKind::InvalidValue, text + "\n"))
+}
+
+/// Each transport of the file that is an MCP server, and has no listener or URL of its own.
+fn offer_all(keys: &Keys, flags: &ArgMatches, file: &File, listen: &[OsString]) -> Result<Command, String> {
+    let mut transports = Vec::new();
+    for name in file.names() {
+        let own = file.transport(name)?;
+        let value = |key: &str| {
+            own.settings.iter().find(|setting| setting.key == key).map(|setting| &setting.values[..])
+        };
+        let is_mcp = value("dialect").is_none_or(|dialect| dialect == ["auto"] || dialect == ["mcp"]);
+        if !is_mcp
+            || value("command").is_none()
+            || value("url").is_some()
+            || value("listen").is_some_and(|own| own != listen)
+        {
+            continue;
+        }
+        let mut layers = Layers::new(keys, "serve", Some(name));
+        layers.add_flags(flags);
+        layers.add_file(file)?;
+        if let Command::Serve(serve) = parse_layers(&layers, file)? {
+            transports.push(serve);
+        }
+    }
+    if transports.is_empty() {
+        return Err(file.error(None, "no transport has a `command` to offer over HTTP"));
+    }
+    Ok(Command::Offer(Offer { transports, by_name: true }))
 }
 
 /// Lets a plain command line skip all work on keys. A word of the child's may match, which only costs time.

@@ -29,19 +29,9 @@ pub fn perform(
     play: impl AsyncFnOnce(&Stage, Signals) -> Result<Status, String>,
 ) -> ExitCode {
     on_one_thread(&options.log, name, signal_exit_code, async |stderr, signals| {
-        let hooks = options.on_event.clone().map(|command| Hooks::new(command, &signals));
-        let hook =
-            hooks.clone().map(|hooks| Box::new(move |event, is_last| hooks.send(event, is_last)) as Hook);
-        let hub = Hub::new(name, options.journal.as_deref(), hook, options.share_stderr, stderr.clone());
-        let publisher =
-            options.state.directory().and_then(|path| Publisher::start(Folder::of_this_host(&path)));
-        let stage = Stage { hub, hooks, publisher };
+        let stage = Stage::new(options, name, stderr, &signals);
         let outcome = play(&stage, signals).await;
-        // One that never got as far as a relay has nothing to tell.
-        if let Some(publisher) = stage.publisher.as_ref().filter(|_| stage.hub.on_exit.get().is_some()) {
-            publisher.finish(&stage.hub);
-        }
-        stage.hub.flush();
+        stage.finish();
         outcome
     })
 }
@@ -102,6 +92,24 @@ pub async fn unless_signalled<T>(signals: &mut Signals, work: impl Future<Output
 }
 
 impl Stage {
+    pub fn new(options: &Options, name: &str, stderr: &Stderr, signals: &Signals) -> Self {
+        let hooks = options.on_event.clone().map(|command| Hooks::new(command, signals));
+        let hook =
+            hooks.clone().map(|hooks| Box::new(move |event, is_last| hooks.send(event, is_last)) as Hook);
+        let hub = Hub::new(name, options.journal.as_deref(), hook, options.share_stderr, stderr.clone());
+        let publisher =
+            options.state.directory().and_then(|path| Publisher::start(Folder::of_this_host(&path)));
+        Self { hub, hooks, publisher }
+    }
+
+    pub fn finish(&self) {
+        // One that never got as far as a relay has nothing to tell.
+        if let Some(publisher) = self.publisher.as_ref().filter(|_| self.hub.on_exit.get().is_some()) {
+            publisher.finish(&self.hub);
+        }
+        self.hub.flush();
+    }
+
     /// Has the relays that `read` looks at shown in the registry.
     pub fn register(&self, read: impl Fn(bool) -> Vec<Reading> + 'static) {
         if let Some(publisher) = self.publisher.clone() {

@@ -47,11 +47,19 @@ pub struct ServeOptions {
     #[arg(long, value_name = "N", default_value = "64", value_parser = clap::value_parser!(u32).range(1..=100_000))]
     pub max_sessions: u32,
 
+    /// End an HTTP session that has had no request and no running call for this long
+    #[arg(long, value_name = "DURATION", default_value = "30m", value_parser = units::timeout)]
+    pub session_idle: units::Limit,
+
+    /// Answer HTTP requests for this host name, as a reverse proxy may send it. May be repeated
+    #[arg(long, value_name = "HOST", value_parser = host)]
+    pub allow_host: Vec<String>,
+
     /// Listen beyond loopback with no --token-file
     #[arg(long, conflicts_with = "token_file")]
     pub no_auth: bool,
 
-    /// Let web pages from here open a WebSocket, as in https://app.example.com. May be repeated
+    /// Let web pages from here connect, as in https://app.example.com. May be repeated
     #[arg(long, value_name = "ORIGIN", value_parser = origin)]
     pub allow_origin: Vec<String>,
 
@@ -84,6 +92,13 @@ pub struct ConnectOptions {
 fn frame_size(text: &str) -> Result<usize, String> {
     let size = Some(units::size(text)?).filter(|size| (MIN_FRAME as u64..=MAX_FRAME).contains(size));
     size.map(|size| size as usize).ok_or(format!("a record may be from {MIN_FRAME} bytes to 16MiB"))
+}
+
+/// The port plays no part.
+fn host(text: &str) -> Result<String, String> {
+    let authority =
+        text.trim().parse::<hyper::http::uri::Authority>().ok().filter(|_| !text.contains(['*', '@']));
+    Ok(authority.ok_or("write one host name, as in mcp.example.com")?.host().trim_end_matches('.').into())
 }
 
 fn origin(text: &str) -> Result<String, String> {

@@ -1,7 +1,8 @@
 //! pipeward's own log lines.
 
-use std::cell::Cell;
+use std::cell::RefCell;
 use std::fmt::{self, Write};
+use std::rc::Rc;
 
 use tracing::field::{Field, Visit};
 use tracing::level_filters::LevelFilter;
@@ -39,14 +40,15 @@ pub fn init(level: LogLevel, format: LogFormat, transport: &str, stderr: Stderr)
 }
 
 thread_local! {
-    static SESSION: Cell<Option<u64>> = const { Cell::new(None) };
+    /// Its transport's name, and its number.
+static SESSION: RefCell<Option<(Rc<str>, u64)>> = const { RefCell::new(None) };
 }
 
 /// Marks what `work` logs as being about one session of a server.
-pub async fn in_session<T>(session: u64, work: impl Future<Output = T>) -> T {
+pub async fn in_session<T>(name: Rc<str>, number: u64, work: impl Future<Output = T>) -> T {
     let mut work = std::pin::pin!(work);
     std::future::poll_fn(|cx| {
-        let outer = SESSION.replace(Some(session));
+        let outer = SESSION.replace(Some((name.clone(), number)));
         let outcome = work.as_mut().poll(cx);
         SESSION.set(outer);
         outcome
@@ -65,21 +67,23 @@ impl<S: Subscriber> Layer<S> for Lines {
         let mut message = Message::default();
         event.record(&mut message);
         let level = *event.metadata().level();
+        let (name, session) = SESSION.try_with(|session| session.borrow().clone()).ok().flatten().unzip();
+        let transport = name.as_deref().unwrap_or(&self.transport);
         let mut line = match self.format {
             LogFormat::Json => {
                 let level = level.as_str().to_ascii_lowercase();
-                let mut line = serde_json::json!({"ts": Timestamp::now(), "level": level, "transport": self.transport, "message": message.0});
-                if let Some(session) = SESSION.get() {
+                let mut line = serde_json::json!({"ts": Timestamp::now(), "level": level, "transport": transport, "message": message.0});
+                if let Some(session) = session {
                     line["session"] = session.into();
                 }
                 line.to_string()
             }
             LogFormat::Text => {
                 let marker = if level == Level::WARN { "warning: " } else { "" };
-                let session = SESSION.get().map_or(String::new(), |session| format!("session {session}: "));
+                let session = session.map_or(String::new(), |session| format!("session {session}: "));
                 format!(
                     "pipeward: {}: {marker}{session}{}",
-                    self.transport,
+                    transport,
                     message.0.replace(char::is_control, " ")
                 )
             }

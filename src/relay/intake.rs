@@ -44,7 +44,8 @@ impl<O: Observer> Books<O> {
     /// Queues bytes that are no message.
     pub(super) fn pass(&mut self, direction: Direction, bytes: &[u8]) {
         let lane = &mut self.lanes[direction];
-        if lane.outlet != Outlet::Closed {
+        // With no child, text could fill the queue and keep the call that would start one from being read.
+        if !matches!(lane.outlet, Outlet::Closed | Outlet::Parked) {
             lane.outbox.copy(bytes);
             lane.outbox.seal();
         } else if direction == Direction::ToChild && !bytes.is_empty() {
@@ -97,6 +98,9 @@ impl<O: Observer> Books<O> {
                 self.forward(direction, input, message);
             }
             return;
+        }
+        if self.care.is_on && envelopes.first().is_some() {
+            return self.take_tended_batch(direction, input, message, now);
         }
         let mut kept: Vec<Range<usize>> = Vec::new();
         let mut count = 0;

@@ -270,6 +270,12 @@ impl<O: Observer> Relay<O> {
         self.books.profile.is_some_and(|profile| profile.serves_gateway)
     }
 
+    /// Whether a request that came now could be answered by a child.
+    pub fn takes_requests(&self) -> bool {
+        let is_leaving = self.ending.has_exited() || self.ending.is_stopping();
+        self.books.lanes[Direction::ToChild].refusing.is_none() && (!is_leaving || self.may_revive())
+    }
+
     /// Whether pipeward set out to stop the child, as opposed to its ending by itself.
     pub fn stopped_child(&self) -> bool {
         self.ending.is_stopping()

@@ -135,9 +135,14 @@ impl<O: Observer> Books<O> {
             let ended_turn = tells_of_work.then(|| self.apply(&mut arrival, now)).flatten();
             self.drop_message(Stamp { latency: None, ..arrival.stamp }, why, now);
             let answered = arrival.heading.id.filter(|_| arrival.heading.kind.is_answer());
-            if let Some(work) =
-                ended_turn.or_else(|| self.close(direction.reverse(), &Key::of(answered?), now))
-            {
+            if let Some(work) = ended_turn.or_else(|| {
+                let key = if direction == Direction::ToChild {
+                    self.key_of_question(answered?)?
+                } else {
+                    Key::of(answered?)
+                };
+                self.close(direction.reverse(), &key, now)
+            }) {
                 self.fail(direction.reverse(), work, cause, true);
             }
         }

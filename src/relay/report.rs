@@ -124,6 +124,8 @@ pub struct Obituary {
     /// The requests and turns that pipeward had to answer for it.
     pub failed: u64,
     pub abnormal: bool,
+    /// It had written something to its stdout.
+    pub had_spoken: bool,
     pub diagnosis: Diagnosis,
     /// When the next child is to start, if there is to be one.
     pub revival: Option<Revival>,

@@ -15,6 +15,16 @@ pub enum DialectChoice {
     Fixed(&'static Profile),
 }
 
+impl DialectChoice {
+    pub fn mcp() -> Self {
+        Self::Fixed(&crate::dialect::mcp::PROFILE)
+    }
+
+    pub fn is_mcp(self) -> bool {
+        matches!(self, Self::Fixed(profile) if profile.can_be_healed)
+    }
+}
+
 /// `None` is off.
 #[derive(Clone, Copy, Debug)]
 pub struct Timeouts {

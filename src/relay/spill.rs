@@ -102,8 +102,14 @@ impl<O: Observer> Books<O> {
             return Err("its id or method would be cut".into());
         }
         // The books get the original, which still names every tool call and task.
-        if self.admit(direction, &envelope, None, oversize.size, oversize.glued, now) {
-            self.send_own(direction, &short);
+        let goes_on = if self.care.is_on {
+            self.take_tended_spill(&envelope, &short, oversize.glued, now)
+        } else {
+            self.admit(direction, &envelope, None, oversize.size, oversize.glued, now)
+                .then(|| self.send_own(direction, &short))
+                .is_some()
+        };
+        if goes_on {
             draft.keep();
             self.note_spill(oversize.size, &path, now);
         }

@@ -13,10 +13,19 @@ const KEPT: usize = 4 * SHOWN;
 pub struct Tail {
     bytes: VecDeque<u8>,
     masked: Option<String>,
+    /// It is an earlier child's, and serves only until the present one writes or ends.
+    is_outdated: bool,
 }
 
 impl Tail {
+    pub fn outdate(&mut self) {
+        self.is_outdated = true;
+    }
+
     pub fn push(&mut self, text: &[u8]) {
+        if std::mem::take(&mut self.is_outdated) {
+            self.bytes.clear();
+        }
         let text = &text[text.len().saturating_sub(KEPT)..];
         self.bytes.drain(..(self.bytes.len() + text.len()).saturating_sub(KEPT));
         self.bytes.extend(text);

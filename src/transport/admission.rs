@@ -101,7 +101,7 @@ impl Door {
         has_room: impl FnOnce() -> Result<(), Fault>,
     ) -> Result<Guest, Refusal> {
         let deadline = Instant::now() + self.patience;
-        let mut socket = accepted.socket;
+        let mut socket = accepted.into_socket().map_err(Refusal::broken)?;
         if !self.address.is_websocket() {
             let connection = socket.into_duplex();
             let connection =

@@ -2,16 +2,17 @@
 
 use std::fs;
 use std::io;
+use std::os::fd::AsFd;
 use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
 use std::os::unix::net::UnixDatagram;
 use std::path::{Path, PathBuf};
 use std::task::{Context, Poll, ready};
 
-use tokio::net::{TcpListener, TcpSocket, UnixListener, UnixSocket};
+use tokio::net::{TcpListener, TcpSocket, TcpStream, UnixListener, UnixSocket, UnixStream};
 
 use super::Address;
 use super::address::Endpoint;
-use super::socket::Socket;
+use super::socket::{Io, Socket, tune};
 
 pub const OPEN_TO_STRANGERS: &str = "whoever reaches that address could use the command. Give --token-file, or --no-auth if something else keeps strangers out";
 const BACKLOG: u32 = 1024;
@@ -25,10 +26,36 @@ pub enum Listener {
     },
 }
 
+enum Stream {
+    Tcp(TcpStream),
+    Unix(UnixStream),
+}
+
 pub struct Accepted {
-    pub(super) socket: Socket,
+    stream: Stream,
     /// For the log.
     pub peer: String,
+}
+
+impl Accepted {
+    /// For a protocol that does its own reading. The system ends the connection if what is sent goes untaken for `patience`.
+    pub fn into_io(self, patience: std::time::Duration) -> (Box<dyn Io>, String) {
+        match self.stream {
+            Stream::Tcp(stream) => {
+                let _ = tune(&stream);
+                crate::sys::limit_unsent_time(stream.as_fd(), patience);
+                (Box::new(stream), self.peer)
+            }
+            Stream::Unix(stream) => (Box::new(stream), self.peer),
+        }
+    }
+
+    pub(super) fn into_socket(self) -> io::Result<Socket> {
+        match self.stream {
+            Stream::Tcp(stream) => Socket::tcp(stream),
+            Stream::Unix(stream) => Socket::new(stream),
+        }
+    }
 }
 
 impl Listener {
@@ -48,13 +75,13 @@ impl Listener {
         Poll::Ready(match self {
             Self::Tcp(listener) => {
                 let (stream, peer) = ready!(listener.poll_accept(cx))?;
-                Socket::tcp(stream).map(|socket| Accepted { socket, peer: peer.to_string() })
+                Ok(Accepted { stream: Stream::Tcp(stream), peer: peer.to_string() })
             }
             Self::Unix { listener, .. } => {
                 let (stream, _) = ready!(listener.poll_accept(cx))?;
                 let pid = stream.peer_cred().ok().and_then(|peer| peer.pid());
                 let peer = pid.map_or("a local process".into(), |pid| format!("process {pid}"));
-                Socket::new(stream).map(|socket| Accepted { socket, peer })
+                Ok(Accepted { stream: Stream::Unix(stream), peer })
             }
         })
     }

@@ -29,6 +29,7 @@ pub use link_end::{LinkEnd, Redial};
 pub use listen::{Accepted, Listener, OPEN_TO_STRANGERS};
 pub use stdio::stdio;
 pub use token::Token;
+pub use websocket::{bearer_in, is_own_origin};
 
 /// The PEM files of one end.
 #[derive(Clone, Debug, Default)]

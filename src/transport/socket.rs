@@ -41,12 +41,7 @@ impl Socket {
     }
 
     pub fn tcp(stream: TcpStream) -> io::Result<Self> {
-        // Or a small write would wait for the delayed acknowledgement of the one before.
-        stream.set_nodelay(true)?;
-        sockopt::set_socket_keepalive(&stream, true)?;
-        sockopt::set_tcp_keepidle(&stream, KEEPALIVE_IDLE)?;
-        sockopt::set_tcp_keepintvl(&stream, KEEPALIVE_INTERVAL)?;
-        sockopt::set_tcp_keepcnt(&stream, KEEPALIVE_PROBES)?;
+        tune(&stream)?;
         Self::new(stream)
     }
 
@@ -63,6 +58,16 @@ impl Socket {
             Box::new(Writing { io, watch: self.watch, state: State::Open, parting: None }),
         )
     }
+}
+
+pub(super) fn tune(stream: &TcpStream) -> io::Result<()> {
+    // Or a small write would wait for the delayed acknowledgement of the one before.
+    stream.set_nodelay(true)?;
+    sockopt::set_socket_keepalive(stream, true)?;
+    sockopt::set_tcp_keepidle(stream, KEEPALIVE_IDLE)?;
+    sockopt::set_tcp_keepintvl(stream, KEEPALIVE_INTERVAL)?;
+    sockopt::set_tcp_keepcnt(stream, KEEPALIVE_PROBES)?;
+    Ok(())
 }
 
 type Shared = Rc<RefCell<Box<dyn Io>>>;

@@ -32,7 +32,7 @@ impl Token {
     }
 
     /// With a file that has gone bad, nothing matches: it may have been meant to revoke the token.
-    pub(super) fn matches(&self, offered: &[u8]) -> bool {
+    pub fn matches(&self, offered: &[u8]) -> bool {
         let current = self.current();
         if let (false, Err(why)) = (self.is_failing.replace(current.is_err()), &current) {
             tracing::warn!("refusing everyone for now: {why}");

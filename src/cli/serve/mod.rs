@@ -1,9 +1,10 @@
 //! `pipeward serve`: a relay and a child for each session that comes to a socket.
 
+mod http;
 mod pages;
 mod sessions;
+mod sockets;
 
-use std::collections::VecDeque;
 use std::ffi::OsString;
 use std::future::poll_fn;
 use std::process::ExitCode;
@@ -11,23 +12,20 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use tokio::time::{sleep, timeout};
-use tokio_util::task::AbortOnDropHandle;
 
+use self::pages::Pages;
 use self::sessions::Server;
-use super::stage::{Stage, perform, unless_signalled};
+use super::stage::{Stage, on_one_thread, unless_signalled};
 use crate::config::{ChildOptions, LinkOptions, Options, ServeOptions};
 use crate::driver::Recipe;
 use crate::observe;
 use crate::process::Signals;
-use crate::relay::{READ_WAIT, Settings};
+use crate::relay::{DialectChoice, READ_WAIT, Settings};
 use crate::sys::Status;
-use crate::transport::{Door, Listener};
+use crate::transport::{Accepted, Listener};
 
 /// With the steps of stopping a child, this fits in the 30 s that Kubernetes gives a pod.
 const DRAIN_TIME: Duration = Duration::from_secs(20);
-/// Beyond `--max-sessions`, how many connections may be in their handshake. A further one closes the oldest,
-/// so silent ones cannot lock a client out.
-const SPARE_HANDSHAKES: usize = 128;
 /// How long to wait after `accept` fails, as it does while descriptors have run out.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 /// How long events that wait for the hook may hold up the exit.
@@ -39,7 +37,7 @@ pub struct Serve {
     #[arg(value_name = "CMD", required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
     #[command(flatten)]
-    server: ServeOptions,
+    pub(super) server: ServeOptions,
     #[command(flatten)]
     link: LinkOptions,
     #[command(flatten)]
@@ -48,105 +46,151 @@ pub struct Serve {
     child: ChildOptions,
 }
 
+/// The transports behind one listener. There is at least one, and the listener's options are the first one's.
+#[derive(Debug)]
+pub struct Offer {
+    pub transports: Vec<Serve>,
+    /// Each is under its name, below the listener's path.
+    pub by_name: bool,
+}
+
 impl Serve {
     pub fn check(&self) -> Result<(), String> {
-        let address = Some(&self.server.listen);
         self.child.check(&self.options)?;
         self.server.check()?;
-        self.link.check(address, self.options.framing, "--framing")
+        let is_mcp = matches!(self.options.dialect, DialectChoice::Auto) || self.options.dialect.is_mcp();
+        if self.server.listen.is_http() && !is_mcp {
+            return Err(
+                "only MCP has a form over HTTP. For another --dialect, listen on ws:// or tcp://".into()
+            );
+        }
+        self.link.check(Some(&self.server.listen), self.options.framing, "--framing")
     }
 
-    pub fn main(&self) -> ExitCode {
-        let settings = Settings {
+    fn settings(&self) -> Settings {
+        let settings = self.child.relay_settings(&self.options, &self.command);
+        Settings {
             eof_is_goodbye: !self.link.link,
             answers_show_stderr: self.options.share_stderr,
-            ..self.child.relay_settings(&self.options, &self.command)
+            dialect: if self.server.listen.is_http() { DialectChoice::mcp() } else { settings.dialect },
+            ..settings
+        }
+    }
+
+    fn server(&self, settings: Settings, stage: &Stage, signals: &Signals) -> Rc<Server> {
+        let Self { command, options, child, .. } = self;
+        let recipe = Recipe {
+            launch: child.launch(command, options),
+            spawner: signals.spawner(),
+            sweep: child.sweep(options.grace),
         };
-        perform(&self.options, &settings.name.clone(), false, async |stage, signals| {
-            self.serve(settings, stage, signals).await
+        let server = Server::new(settings, recipe, self.server.max_sessions as usize, stage.hub.clone());
+        let watched = server.clone();
+        stage.register(move |with_usage| watched.readings(with_usage));
+        server
+    }
+}
+
+impl Offer {
+    pub fn main(&self) -> ExitCode {
+        let settings: Vec<Settings> = self.transports.iter().map(Serve::settings).collect();
+        let name = if self.by_name { "serve".into() } else { settings[0].name.clone() };
+        on_one_thread(&self.transports[0].options.log, &name, false, async |stderr, signals| {
+            let mut signals = signals.for_many_children();
+            let stage = |(serve, settings): (&Serve, &Settings)| {
+                Stage::new(&serve.options, &settings.name, stderr, &signals)
+            };
+            let stages: Vec<Stage> = self.transports.iter().zip(&settings).map(stage).collect();
+            let outcome = self.serve(settings, &stages, &mut signals).await;
+            for hooks in stages
+                .iter()
+                .flat_map(|stage| &stage.hooks)
+                .filter(|hooks| hooks.has_backlog() || std::process::id() == 1)
+            {
+                let _ = unless_signalled(&mut signals, timeout(HOOK_WAIT, hooks.finished())).await;
+            }
+            stages.iter().for_each(Stage::finish);
+            outcome.map(|()| Status::Code(0))
         })
     }
 
-    async fn serve(&self, settings: Settings, stage: &Stage, signals: Signals) -> Result<Status, String> {
-        let Self { command, server: own, link, options, child } = self;
-        let mut signals = signals.for_many_children();
-        let token = own.security.token()?;
-        let may_be_public = token.is_some() || own.no_auth;
-        let door =
-            Door::new(&own.listen, &own.security.tls(), token, &own.allow_origin, link.handshake_timeout)?;
-        let (listener, address) = Listener::bind(&own.listen, may_be_public).await?;
-        let server = Rc::new(Server {
-            door,
-            settings,
-            link: link.settings(options),
-            recipe: Recipe {
-                launch: child.launch(command, options),
-                spawner: signals.spawner(),
-                sweep: child.sweep(options.grace),
-            },
-            max_sessions: own.max_sessions as usize,
-            hub: stage.hub.clone(),
-            state: Default::default(),
-            tasks: Default::default(),
-        });
-        let watched = server.clone();
-        stage.register(move |with_usage| watched.readings(with_usage));
-        if let Some(address) = options.metrics.clone() {
-            let server = server.clone();
-            tokio::task::spawn_local(observe::serve(address, move |path| server.page(path)));
+    async fn serve(
+        &self,
+        settings: Vec<Settings>,
+        stages: &[Stage],
+        signals: &mut Signals,
+    ) -> Result<(), String> {
+        let first = &self.transports[0];
+        let is_guarded = |serve: &Serve| serve.server.security.token_file.is_some() || serve.server.no_auth;
+        let (listener, address) =
+            Listener::bind(&first.server.listen, self.transports.iter().all(is_guarded)).await?;
+        let start = |((serve, settings), stage): ((&Serve, _), _)| serve.server(settings, stage, signals);
+        let servers: Vec<Rc<Server>> = self.transports.iter().zip(settings).zip(stages).map(start).collect();
+        let watch = |pages: Pages| {
+            if let Some(address) = first.options.metrics.clone() {
+                tokio::task::spawn_local(observe::serve(address, move |path| pages.at(path)));
+            }
+            tracing::info!("listening on {address}{}", address.path());
+        };
+        if address.is_http() {
+            let (front, pages) = self.front(&servers)?;
+            watch(pages);
+            // It goes on listening while it drains: a client may yet have to answer a question, or resume a stream.
+            let taker = front.clone();
+            let _accepting = tokio_util::task::AbortOnDropHandle::new(tokio::task::spawn_local(accept_all(
+                listener,
+                move |accepted| match accepted {
+                    Some(accepted) => taker.take(accepted),
+                    None => drop(taker.close_an_idle_one()),
+                },
+            )));
+            let _ = unless_signalled(signals, std::future::pending::<()>()).await;
+            self.drain(&servers, signals).await;
+            let _ = unless_signalled(signals, timeout(READ_WAIT, front.close())).await;
+        } else {
+            let take = sockets::taker(first, &servers[0])?;
+            watch(Pages { servers: servers.clone(), sites: Vec::new() });
+            let _ = unless_signalled(signals, accept_all(listener, take)).await;
+            self.drain(&servers, signals).await;
         }
-        tracing::info!("listening on {address}{}", address.path());
-        let _ = unless_signalled(&mut signals, accept_all(listener, &server)).await;
-
-        self.drain(&server, &mut signals).await;
-        if let Some(hooks) =
-            stage.hooks.as_ref().filter(|hooks| hooks.has_backlog() || std::process::id() == 1)
-        {
-            let _ = unless_signalled(&mut signals, timeout(HOOK_WAIT, hooks.finished())).await;
-        }
-        Ok(Status::Code(0))
+        Ok(())
     }
 
     /// Lets open work finish. A second signal stops the children at once, and a third leaves them to their guardians.
-    async fn drain(&self, server: &Server, signals: &mut Signals) {
-        server.tasks.close();
-        for patience in [self.options.drain_timeout.0.unwrap_or(DRAIN_TIME), Duration::ZERO] {
-            server.drain(Instant::now() + patience);
-            let at_most = patience + 3 * self.options.grace + READ_WAIT;
-            match unless_signalled(signals, timeout(at_most, server.tasks.wait())).await {
+    async fn drain(&self, servers: &[Rc<Server>], signals: &mut Signals) {
+        for is_hurried in [false, true] {
+            let mut at_most = Duration::ZERO;
+            for (Serve { options, .. }, server) in self.transports.iter().zip(servers) {
+                let patience =
+                    if is_hurried { Duration::ZERO } else { options.drain_timeout.0.unwrap_or(DRAIN_TIME) };
+                server.drain(Instant::now() + patience);
+                at_most = at_most.max(patience + 3 * options.grace + READ_WAIT);
+            }
+            let all_ended = async {
+                for server in servers {
+                    server.tasks.wait().await;
+                }
+            };
+            match unless_signalled(signals, timeout(at_most, all_ended)).await {
                 Ok(Ok(())) => return,
                 Ok(Err(_)) => break,
                 Err(_) => {}
             }
         }
-        server.warn_of_unfinished();
+        servers.iter().for_each(|server| server.warn_of_unfinished());
     }
 }
 
-async fn accept_all(listener: Listener, server: &Rc<Server>) {
-    let mut handshakes: VecDeque<AbortOnDropHandle<()>> = VecDeque::new();
+/// `take` gets `None` when a connection could not be accepted, and should then close one that it can spare.
+async fn accept_all(listener: Listener, mut take: impl FnMut(Option<Accepted>)) {
     let mut is_failing = false;
     loop {
         let accepted = poll_fn(|cx| listener.poll_accept(cx)).await;
-        handshakes.retain(|handshake| !handshake.is_finished());
-        if accepted.is_err() || handshakes.len() >= server.max_sessions + SPARE_HANDSHAKES {
-            handshakes.pop_front();
+        if let (false, Err(error)) = (std::mem::replace(&mut is_failing, accepted.is_err()), &accepted) {
+            tracing::warn!("cannot accept connections for now: {error}");
         }
-        let was_failing = std::mem::replace(&mut is_failing, accepted.is_err());
-        match accepted {
-            Ok(accepted) => {
-                handshakes.push_back(AbortOnDropHandle::new(tokio::task::spawn_local(
-                    server.clone().admit(accepted),
-                )));
-                // A flood of connections gets one turn at a time, like everything else on this thread.
-                tokio::task::yield_now().await;
-            }
-            Err(error) => {
-                if !was_failing {
-                    tracing::warn!("cannot accept connections for now: {error}");
-                }
-                sleep(ACCEPT_PAUSE).await;
-            }
-        }
+        take(accepted.ok());
+        // A flood of connections gets one turn at a time, like everything else on this thread.
+        if is_failing { sleep(ACCEPT_PAUSE).await } else { tokio::task::yield_now().await }
     }
 }

@@ -1,46 +1,71 @@
-//! The pages behind a server's `--metrics`.
+//! The pages behind a server's `--metrics`, and on its HTTP listener.
+
+use std::rc::Rc;
 
 use super::sessions::Server;
-use crate::observe::{Page, Reading};
+use crate::http::server::Site;
+use crate::observe::{self, Page};
 use crate::relay::State;
 
-impl Server {
-    pub fn readings(&self, with_usage: bool) -> Vec<Reading> {
-        self.state
-            .borrow()
-            .sessions
-            .values()
-            .map(|session| session.driver.borrow_mut().reading(with_usage))
-            .collect()
-    }
+#[derive(Clone)]
+pub struct Pages {
+    pub servers: Vec<Rc<Server>>,
+    /// One for each server, or none.
+    pub sites: Vec<Rc<Site>>,
+}
 
-    pub fn page(&self, path: &str) -> Option<Page> {
-        let state = self.state.borrow();
-
-        let sessions = format!("{} of {} sessions", state.sessions.len(), self.max_sessions);
+impl Pages {
+    pub fn at(&self, path: &str) -> Option<Page> {
+        let servers = || self.servers.iter();
+        let is_draining = servers().any(|server| server.state.borrow().draining);
+        let (open, most) = servers().fold((0, 0), |(open, most), server| {
+            (open + server.state.borrow().sessions.len(), most + server.max_sessions)
+        });
+        let sessions = format!("{open} of {most} sessions");
         Some(match path {
             "/healthz" => {
-                let stalled = self
-                    .readings(false)
-                    .into_iter()
-                    .find(|reading| !reading.snapshot.healthy && reading.snapshot.state != State::Exited);
-                let trouble = stalled
-                    .map(|reading| reading.state())
-                    .or(state.spawn_failed.then(|| "spawn_failed".into()));
+                let trouble = servers().find_map(|server| {
+                    let trouble = trouble_of(server)?;
+                    Some(if self.servers.len() > 1 {
+                        format!("{}: {trouble}", server.settings.name)
+                    } else {
+                        trouble
+                    })
+                });
                 Page::verdict(trouble.is_none(), trouble.unwrap_or(sessions))
             }
-            "/readyz" if state.draining => Page::verdict(false, "draining"),
-            "/readyz" => Page::verdict(self.check_room().is_ok(), sessions),
-            "/metrics" => self.hub.metrics(&self.readings(true)),
-            "/status" => self.hub.server_status(
-                state.draining,
-                state.sessions.values().map(|session| {
-                    let mut driver = session.driver.borrow_mut();
-                    let reading = driver.reading(true);
-                    driver.relay.observer().status(&reading)
-                }),
-            ),
+            "/readyz" if is_draining => Page::verdict(false, "draining"),
+            "/readyz" => {
+                Page::verdict(open < most || self.sites.iter().any(|site| site.has_room()), sessions)
+            }
+            "/metrics" => {
+                let samples = servers()
+                    .map(|server| (server.settings.name.clone(), server.hub.samples(&server.readings(true))));
+                observe::metrics_page(&samples.collect(), None)
+            }
+            "/status" => self
+                .servers
+                .first()?
+                .hub
+                .server_status(is_draining, servers().flat_map(|server| statuses_of(server))),
             _ => return None,
         })
     }
+}
+
+fn trouble_of(server: &Server) -> Option<String> {
+    let unhealthy = server
+        .readings(false)
+        .into_iter()
+        .find(|reading| !reading.snapshot.healthy && reading.snapshot.state != State::Exited);
+    unhealthy.map(|reading| reading.state()).or(server.state.borrow().failed_start.map(String::from))
+}
+
+fn statuses_of(server: &Server) -> Vec<Page> {
+    let status = |session: &super::sessions::Session| {
+        let mut driver = session.driver.borrow_mut();
+        let reading = driver.reading(true);
+        driver.relay.observer().status(&reading)
+    };
+    server.state.borrow().sessions.values().map(status).collect()
 }

@@ -53,6 +53,8 @@ pub(super) struct Care {
     renames: bool,
     /// The ids of pipeward's own requests, whose answers nobody is to see.
     own_requests: HashSet<Key>,
+    /// This child has been sent nothing of the gateway's yet, so none of its answers is for the gateway.
+    is_restoring: bool,
     /// What is wrong with the new child's answer to the handshake, or that nothing is.
     verdict: Option<Result<(), String>>,
     next_keepalive: Option<Instant>,

@@ -11,7 +11,7 @@ use crate::relay::answers::Cause;
 use crate::relay::lane::{Mode, Outlet};
 use crate::relay::ledger::Work;
 use crate::relay::report::Dropped;
-use crate::relay::{Action, Books, ExitCause, Observer, Probe, Relay, Restart, Revival, spoken};
+use crate::relay::{Action, Books, ExitCause, Observer, Probe, Reason, Relay, Restart, Revival, spoken};
 use crate::wire::{Key, Value};
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(100);
@@ -193,7 +193,8 @@ impl<O: Observer> Books<O> {
         let dropped = lane.outbox.withdraw(|ticket, _| !wanted.contains(&ticket));
         dropped.into_iter().for_each(|stamp| self.drop_message(stamp, Dropped::Late, now));
         self.liveness.start_afresh(self.lanes[ToChild].ledger.timings_mut(), now);
-        self.lanes[ToChild].outlet = Outlet::Held;
+        (self.lanes[ToChild].outlet, self.care.is_restoring) = (Outlet::Held, true);
+        self.tail.outdate();
         self.care.life = Life::Replaying(self.settings.timeouts.stall.map(|limit| now + limit));
         match self.care.memory.handshake().map(<[u8]>::to_vec) {
             Some(handshake) => self.tell_new_child(&handshake),
@@ -219,7 +220,8 @@ impl<O: Observer> Books<O> {
         replay.extend(read_before.into_iter().filter_map(standing_request).map(<[u8]>::to_vec));
         replay.iter().for_each(|message| self.tell_new_child(message));
         self.care.memory.announcements().iter().for_each(|announcement| self.say(announcement, now));
-        (self.care.life, self.lanes[ToChild].outlet) = (Life::Up, Outlet::Open);
+        (self.care.life, self.care.is_restoring, self.lanes[ToChild].outlet) =
+            (Life::Up, false, Outlet::Open);
     }
 
     pub(super) fn note_waiting_call(&mut self, now: Instant) {
@@ -230,18 +232,25 @@ impl<O: Observer> Books<O> {
 
     fn fail_waiting_calls(&mut self, probe: &mut dyn Probe, now: Instant) {
         self.care.expiry = None;
-        let Some((since, last)) = self.care.trouble.clone().filter(|_| self.care.life != Life::Up) else {
+        if self.care.life == Life::Up {
             return;
-        };
+        }
+        let (since, last) = self.care.trouble.clone().unzip();
         let (wait, first_unread) =
             (self.settings.care.restart_wait, self.lanes[ToChild].outbox.first_unwritten());
         let expiry = |work: &Work| {
             (work.class != Class::Standing && work.ticket >= first_unread)
-                .then(|| work.opened.max(since) + wait)
+                .then(|| work.opened.max(since.unwrap_or(work.opened)) + wait)
         };
-        let message =
-            format!("{}; no new child was ready within {} (--restart-wait)", last.message, spoken(wait));
-        let cause = Rc::new(Cause { message, reason: last.reason, exit: last.exit });
+        let why = format!("no new child was ready within {} (--restart-wait)", spoken(wait));
+        let cause = match last {
+            Some(last) => Rc::new(Cause {
+                message: format!("{}; {why}", last.message),
+                reason: last.reason,
+                exit: last.exit,
+            }),
+            None => self.cause(Reason::Timeout, why),
+        };
         for (work, delivered) in
             self.take_open(|work, _| expiry(work).is_some_and(|expiry| expiry <= now), probe, now)
         {

@@ -26,17 +26,66 @@ impl<O: Observer> Books<O> {
     ) {
         let Some(envelope) = input.envelopes().first() else { return };
         let (heading, text) = (self.dialect.heading(&envelope), input.bytes(message.value.clone()));
-        let is_kept_back = match direction {
-            ToChild => self.keep_from_child(&heading, text, now),
-            ToGateway => self.keep_from_gateway(&heading, text, now),
-        };
-        if is_kept_back {
+        if self.keep_back(direction, &heading, text, now) {
             return;
         }
-        match self.book_tended(direction, &envelope, text, message.glued, now) {
+        match self.book_tended(direction, (&envelope, None), text, message.glued, now) {
             Some(edits) if edits.is_empty() => self.forward(direction, input, message),
             Some(edits) => self.forward_edited(direction, input, message, &edits),
             None => {}
+        }
+    }
+
+    pub(in crate::relay) fn take_tended_batch(
+        &mut self,
+        direction: Direction,
+        input: &mut Deframer,
+        message: &Message,
+        now: Instant,
+    ) {
+        let batch = input.bytes(message.value.clone());
+        // First, since what is said in a member's place must not come between the stamps of the others.
+        let mut wanted: Vec<_> = (0..).zip(input.envelopes().iter()).collect();
+        let count = wanted.len();
+        wanted.retain(|(_, envelope)| {
+            !self.keep_back(direction, &self.dialect.heading(envelope), &batch[envelope.span()], now)
+        });
+        let book = |(index, envelope): &(u32, Envelope<'_>)| {
+            let text = &batch[envelope.span()];
+            Some((text, self.book_tended(direction, (envelope, Some(*index)), text, message.glued, now)?))
+        };
+        let members: Vec<(&[u8], Vec<Edit>)> = wanted.iter().filter_map(book).collect();
+        if members.len() == count && members.iter().all(|(_, edits)| edits.is_empty()) {
+            self.forward(direction, input, message);
+        } else if !members.is_empty() {
+            let members: Vec<Vec<u8>> =
+                members.iter().map(|(text, edits)| wire::edited(text, edits)).collect();
+            self.send_own(direction, &on_one_line(&[b"[", &members.join(&b',')[..], b"]"].concat()));
+        }
+    }
+
+    /// Takes the `short` form of a message from the child that was spilled. Says whether it goes on.
+    pub(in crate::relay) fn take_tended_spill(
+        &mut self,
+        envelope: &Envelope<'_>,
+        short: &[u8],
+        glued: bool,
+        now: Instant,
+    ) -> bool {
+        let is_kept_back = self.keep_from_gateway(&self.dialect.heading(envelope), short, now);
+        let edits = if is_kept_back {
+            None
+        } else {
+            self.book_tended(ToGateway, (envelope, None), short, glued, now)
+        };
+        edits.map(|edits| self.send_own(ToGateway, &wire::edited(short, &edits))).is_some()
+    }
+
+    /// Deals with a message that is not to go on as it is, and says whether it was one.
+    fn keep_back(&mut self, direction: Direction, heading: &Heading<'_>, text: &[u8], now: Instant) -> bool {
+        match direction {
+            ToChild => self.keep_from_child(heading, text, now),
+            ToGateway => self.keep_from_gateway(heading, text, now),
         }
     }
 
@@ -55,7 +104,7 @@ impl<O: Observer> Books<O> {
             // It may cancel a call that waits. What waits is sorted out when a child starts.
             (Kind::Notification, _) if is_away && self.lanes[ToChild].ledger.len() > 0 => return false,
             _ if is_away => {}
-            (kind, id) if kind.is_answer() && self.care.renames => {
+            (kind, Some(id)) if kind.is_answer() && (self.care.renames || self.care.is_restoring) => {
                 if let Some(answer) = self.under_own_id(id, heading, text) {
                     self.admit_rewritten(&answer, now);
                     return true;
@@ -69,9 +118,8 @@ impl<O: Observer> Books<O> {
 
     fn keep_from_gateway(&mut self, heading: &Heading<'_>, text: &[u8], now: Instant) -> bool {
         if let Some(id) = heading.id.filter(|_| heading.kind.is_answer()) {
-            if matches!(self.care.life, Life::Replaying(_)) && self.care.verdict.is_none() {
-                self.care.verdict = self.care.memory.judge(id, text);
-                // Nothing else has been asked of this child.
+            if self.care.is_restoring {
+                self.care.verdict = self.care.verdict.take().or_else(|| self.care.memory.judge(id, text));
                 return true;
             }
             let is_own = !self.care.own_requests.is_empty() && self.care.own_requests.remove(&Key::of(id));
@@ -93,12 +141,12 @@ impl<O: Observer> Books<O> {
     fn book_tended(
         &mut self,
         direction: Direction,
-        envelope: &Envelope<'_>,
+        (envelope, batch_index): (&Envelope<'_>, Option<u32>),
         text: &[u8],
         glued: bool,
         now: Instant,
     ) -> Option<Vec<Edit>> {
-        let mut arrival = self.arrival(direction, envelope, None, text.len() as u64, now);
+        let mut arrival = self.arrival(direction, envelope, batch_index, text.len() as u64, now);
         arrival.text = text;
         let heading = arrival.heading;
         let token = arrival.meaning.topic;
@@ -169,24 +217,31 @@ impl<O: Observer> Books<O> {
         (!is_the_gateways).then(|| Edit { text: self.alias(&text[span.clone()]), span })
     }
 
-    /// The gateway's answer as this child expects it. `None` if it is meant for an earlier one.
-    fn under_own_id(
-        &mut self,
-        alias: Option<Value<'_>>,
-        heading: &Heading<'_>,
-        text: &[u8],
-    ) -> Option<Vec<u8>> {
-        let alias = alias?.text()?;
-        let id = alias.strip_prefix(format!("pipeward-{}:", self.care.generation).as_bytes())?;
-        let id = self.lanes[ToGateway].ledger.get_mut(&Key::of(Value(id)))?.id.to_vec();
+    /// The child's open request that the gateway's answer with this id is for, if it is for this child at all.
+    pub(in crate::relay) fn key_of_question(&self, id: Value<'_>) -> Option<Key> {
+        if !self.care.renames {
+            return Some(Key::of(id));
+        }
+        Some(Key::of(Value(
+            id.text()?.strip_prefix(format!("pipeward-{}:", self.care.generation).as_bytes())?,
+        )))
+    }
+
+    /// The gateway's answer as this child expects it.
+    fn under_own_id(&mut self, id: Value<'_>, heading: &Heading<'_>, text: &[u8]) -> Option<Vec<u8>> {
+        let key = self.key_of_question(id)?;
+        let id = self.lanes[ToGateway].ledger.get_mut(&key)?.id.to_vec();
         Some(on_one_line(&wire::edited(text, &[Edit { span: mcp::request_id_in(text, heading)?, text: id }])))
     }
 
     fn admit_rewritten(&mut self, answer: &[u8], now: Instant) {
         let Some(envelopes) = self.profile.map(|profile| wire::scan(answer, &profile.fields)) else { return };
-        if let Some(edits) =
-            envelopes.first().and_then(|envelope| self.book_tended(ToChild, &envelope, answer, false, now))
-        {
+        let Some(envelope) = envelopes.first() else { return };
+        if self.care.is_restoring {
+            // A child may ping before it answers the handshake, and the queue waits for that answer.
+            self.dialect.heading(&envelope).id.map(|id| self.close(ToGateway, &Key::of(id), now));
+            self.tell_new_child(answer);
+        } else if let Some(edits) = self.book_tended(ToChild, (&envelope, None), answer, false, now) {
             self.send_own(ToChild, &wire::edited(answer, &edits));
         }
     }

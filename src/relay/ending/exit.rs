@@ -41,6 +41,7 @@ pub(super) enum Phase {
 
 impl<O: Observer> Relay<O> {
     pub fn child_ended(&mut self, death: Death, now: Instant) {
+        self.books.tail.push(b"");
         self.ending.exited_at = Some(now);
         self.ending.phase = Phase::Draining(death);
         self.inlets[ToGateway].allowance = DRAIN_ALLOWANCE;
@@ -163,6 +164,7 @@ impl<O: Observer> Relay<O> {
             uptime,
             failed,
             abnormal: self.ending.abnormal,
+            had_spoken: self.inlets[ToGateway].last_read.is_some(),
             diagnosis,
             revival,
         };

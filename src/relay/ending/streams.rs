@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use crate::dialect::Reason;
 use crate::relay::Direction::{ToChild, ToGateway};
 use crate::relay::answers::{Backlog, Cause};
+use crate::relay::care::Life;
 use crate::relay::lane::{Mode, Outlet};
 use crate::relay::{Action, Direction, Dropped, Observer, Probe, Relay};
 
@@ -76,6 +77,12 @@ impl<O: Observer> Relay<O> {
             {
                 self.replace_child(why, now);
             }
+        }
+        let lane = &self.books.lanes[ToChild];
+        if lane.outlet == Outlet::Held && lane.ledger.awaited() == 0 && self.inlets[ToChild].ended.is_some() {
+            // Nothing is left to restore it for.
+            self.books.care.life = Life::Up;
+            self.close_output(ToChild, now);
         }
         self.books.lanes[ToChild].outlet == Outlet::Parked
     }

@@ -357,3 +357,61 @@ fn a_stamp_changes_no_other_byte_and_goes_only_where_it_is_legal() {
         assert_eq!(sim.received_text(), line(if stamped.is_empty() { sent } else { stamped }));
     }
 }
+
+#[test]
+fn a_new_child_may_ping_before_its_handshake_and_a_dismissed_one_is_not_heard() {
+    let mut sim = legacy(restarting(Restart::OnFailure));
+    sim.child_dies(1);
+    sim.wait(100);
+    sim.child_reads();
+    sim.child_sends(request(5, "ping", json!({})));
+    sim.gateway_sends(answer(5));
+    assert_eq!(sim.child_reads(), [answer(5)]);
+    sim.received();
+    sim.wait(5 * MINUTE);
+    sim.child_sends(welcome("2025-11-25"));
+    assert!(sim.received().is_empty() && sim.state() == "restarting");
+}
+
+#[test]
+fn eof_does_not_wait_for_a_replay_that_no_call_needs() {
+    let mut sim = legacy(restarting(Restart::OnFailure));
+    sim.child_dies(1);
+    sim.wait(100);
+    sim.end(ToChild);
+    assert_eq!(sim.timeline().last().unwrap(), "100 CloseOutput(ToChild)");
+}
+
+#[test]
+fn questions_keep_their_aliases_in_batches_and_when_the_answer_is_too_large() {
+    let mut sim = legacy(Settings { max_to_child: 1000, ..restarting(Restart::OnFailure) });
+    let questions = json!([request(0, "roots/list", json!({})), request(1, "roots/list", json!({}))]);
+    sim.child_sends(questions.clone());
+    sim.child_dies(1);
+    come_back(&mut sim);
+    sim.child_sends(questions);
+    let asked = sim.received().pop().unwrap();
+    let reply = |id: &Value, text: &str| json!({"jsonrpc": "2.0", "id": id, "result": text});
+    sim.gateway_sends(json!([reply(&json!(0), "late"), reply(&asked[0]["id"], "right")]));
+    sim.gateway_sends(reply(&asked[1]["id"], &"x".repeat(2000)));
+    let told = sim.child_reads();
+    assert_eq!((&told[0], &told[1][0]["id"], told.len()), (&reply(&json!(0), "right"), &json!(1), 2));
+}
+
+#[test]
+fn a_sleeping_sidecar_keeps_reading_and_a_wake_is_bounded() {
+    let mut sim =
+        legacy(Settings { max_queue: 1000, ..with(|care| care.idle_stop = Some(Duration::from_secs(1))) });
+    sim.relay.child_stderr(b"old news", sim.now());
+    sim.wait(1000);
+    sim.child_dies(0);
+    for _ in 0..100 {
+        sim.write(ToChild, &format!("some text\n[{}]\n", note("x", json!({}))));
+    }
+    sim.gateway_sends(call(1));
+    sim.wait(15_100);
+    assert_eq!((sim.starts.len(), &sim.received()[0]["error"]["data"]["reason"]), (1, &json!("timeout")));
+    sim.gateway_sends(call(2));
+    sim.child_dies(1);
+    assert_eq!(sim.received()[0]["error"]["data"]["stderr"], "");
+}

@@ -102,3 +102,8 @@ pub fn unsent_bytes(socket: BorrowedFd<'_>) -> usize {
     unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &mut count) };
     count as usize
 }
+
+/// Has a TCP connection fail when its peer takes nothing of what is sent for this long.
+pub fn limit_unsent_time(socket: BorrowedFd<'_>, limit: std::time::Duration) {
+    let _ = rustix::net::sockopt::set_tcp_user_timeout(socket, limit.as_millis() as u32);
+}

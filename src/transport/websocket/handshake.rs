@@ -87,20 +87,14 @@ pub async fn answer_upgrade(
 impl Policy<'_> {
     fn check(&self, request: &Request) -> Result<(), (StatusCode, Refusal)> {
         let headers = request.headers();
-        if !headers
-            .get_all(ORIGIN)
-            .iter()
-            .all(|origin| self.allows(origin.to_str().unwrap_or_default(), headers))
-        {
+        let is_named = |origin: &HeaderValue| {
+            self.origins.iter().any(|allowed| allowed.as_bytes().eq_ignore_ascii_case(origin.as_bytes()))
+        };
+        if !headers.get_all(ORIGIN).iter().all(|origin| is_named(origin) || is_own_origin(origin, headers)) {
             let message = "its Origin is not one that --allow-origin names";
             return Err((StatusCode::FORBIDDEN, Refusal::new(Cause::Origin, message)));
         }
-        let credentials = text(headers, AUTHORIZATION).split_once(' ');
-        let bearer = credentials.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
-        if self
-            .token
-            .is_some_and(|token| !bearer.is_some_and(|(_, offered)| token.matches(offered.trim().as_bytes())))
-        {
+        if self.token.is_some_and(|token| !token.matches(bearer_in(headers).unwrap_or_default())) {
             return Err((StatusCode::UNAUTHORIZED, unauthorized().into()));
         }
         if !self.path.is_empty() && request.uri().path().trim_end_matches('/') != self.path {
@@ -111,19 +105,20 @@ impl Policy<'_> {
         }
         Ok(())
     }
+}
 
-    /// Some libraries send the server's own address as their origin. No page can be served from there, as
-    /// long as that is a loopback address and not a name that a stranger's DNS could point at one.
-    fn allows(&self, origin: &str, headers: &HeaderMap) -> bool {
-        let is_own = |origin: Uri| {
-            origin.authority().is_some_and(|authority| {
-                authority == text(headers, HOST)
-                    && ["localhost", "127.0.0.1", "[::1]"].contains(&authority.host())
-            })
-        };
-        self.origins.iter().any(|allowed| allowed.eq_ignore_ascii_case(origin))
-            || origin.parse().is_ok_and(is_own)
-    }
+/// Some libraries send the server's own address as their origin. No page can be served from there, as
+/// long as that is a loopback address and not a name that a stranger's DNS could point at one.
+pub fn is_own_origin(origin: &HeaderValue, headers: &HeaderMap) -> bool {
+    let origin = Uri::try_from(origin.as_bytes()).unwrap_or_default();
+    origin.authority().is_some_and(|authority| {
+        authority == text(headers, HOST) && ["localhost", "127.0.0.1", "[::1]"].contains(&authority.host())
+    })
+}
+
+pub fn bearer_in(headers: &HeaderMap) -> Option<&[u8]> {
+    let (scheme, token) = text(headers, AUTHORIZATION).split_once(' ')?;
+    scheme.eq_ignore_ascii_case("bearer").then(|| token.trim().as_bytes())
 }
 
 fn text(headers: &HeaderMap, name: HeaderName) -> &str {

@@ -1,5 +1,6 @@
 //! Plays the gateway.
 
+pub mod http;
 mod network;
 mod spawn;
 mod stream;

@@ -1,0 +1,106 @@
+//! Putting each transport's relays behind its path on an HTTP listener.
+
+use std::pin::Pin;
+use std::rc::Rc;
+
+use super::{Offer, Pages, Server};
+use crate::driver::Gateway;
+use crate::http::server::{Front, Guard, Limits, Relays, Site};
+use crate::relay::{READ_WAIT, State};
+use crate::transport::{Address, Duplex, tls};
+
+impl Offer {
+    pub(super) fn front(&self, servers: &[Rc<Server>]) -> Result<(Rc<Front>, Pages), String> {
+        let mut sites = Vec::new();
+        for (serve, server) in self.transports.iter().zip(servers) {
+            let (own, settings) = (&serve.server, &server.settings);
+            let path = if self.by_name {
+                format!("{}/{}", own.listen.path(), escaped(&settings.name))
+            } else {
+                own.listen.path().into()
+            };
+            let listened = if let Address::Http { endpoint, .. } = &own.listen {
+                Some(endpoint.host.clone())
+            } else {
+                None
+            };
+            let hosts = own.allow_host.iter().cloned().chain(listened).collect();
+            let limits = Limits {
+                max_to_child: settings.max_to_child,
+                max_to_gateway: settings.max_to_gateway,
+                max_queue: settings.max_queue,
+                max_sessions: server.max_sessions,
+                session_idle: own.session_idle.0,
+                stop_time: 3 * settings.grace + READ_WAIT,
+            };
+            if self.by_name {
+                tracing::info!("offering {} at {path}", settings.name);
+            }
+            sites.push(Site::new(
+                path,
+                Guard::new(hosts, own.allow_origin.clone(), own.security.token()?),
+                server.clone(),
+                limits,
+            ));
+        }
+        let first = &self.transports[0];
+        let tls = first
+            .server
+            .listen
+            .is_secure()
+            .then(|| tls::Acceptor::new(&first.server.security.tls()))
+            .transpose()?;
+        let pages = Pages { servers: servers.to_vec(), sites: sites.clone() };
+        let own = pages.clone();
+        Ok((Front::new(sites, Box::new(move |path| own.at(path)), tls, first.link.handshake_timeout), pages))
+    }
+}
+
+/// A name as a client writes it in a URL.
+fn escaped(name: &str) -> String {
+    let escape = |byte: u8| {
+        if byte.is_ascii_alphanumeric() || b"-._~@:+".contains(&byte) {
+            char::from(byte).to_string()
+        } else {
+            format!("%{byte:02X}")
+        }
+    };
+    name.bytes().map(escape).collect()
+}
+
+impl Relays for Server {
+    fn start(self: Rc<Self>, gateway: Duplex, peer: &str) -> Option<u64> {
+        self.begin(Gateway::Socket(gateway), None, peer)
+    }
+
+    fn count(&self) -> usize {
+        self.state.borrow().sessions.len()
+    }
+
+    fn one_ends(&self) -> Pin<Box<dyn Future<Output = ()> + '_>> {
+        Box::pin(self.on_end.notified())
+    }
+
+    fn is_draining(&self) -> bool {
+        self.state.borrow().draining
+    }
+
+    fn takes_requests(&self, relay: u64) -> bool {
+        self.state
+            .borrow()
+            .sessions
+            .get(&relay)
+            .is_some_and(|session| session.driver.borrow().relay.takes_requests())
+    }
+
+    fn is_waiting(&self, relay: u64) -> bool {
+        let state = self.state.borrow();
+        state.sessions.get(&relay).is_some_and(|session| {
+            session.driver.borrow_mut().reading(false).snapshot.state == State::Waiting
+        })
+    }
+
+    fn refused(&self, cause: &'static str, why: &str, peer: &str) {
+        self.note_refusal(cause, why, peer);
+    }
+}

@@ -1,0 +1,128 @@
+//! Giving a connection a session, or the one that it had.
+
+use std::collections::VecDeque;
+use std::rc::Rc;
+use std::time::Instant;
+
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::{Serve, Server};
+use crate::cli::turn_away;
+use crate::driver::Gateway;
+use crate::link::{self, Fault, Link, Pass, code};
+use crate::transport::{Accepted, Door, Guest, LinkEnd, Refusal};
+
+/// Beyond `--max-sessions`, how many connections may be in their handshake. A further one closes the oldest,
+/// so silent ones cannot lock a client out.
+const SPARE_HANDSHAKES: usize = 128;
+
+pub fn taker(serve: &Serve, server: &Rc<Server>) -> Result<impl FnMut(Option<Accepted>) + use<>, String> {
+    let Serve { server: own, link, options, .. } = serve;
+    let door = Door::new(
+        &own.listen,
+        &own.security.tls(),
+        own.security.token()?,
+        &own.allow_origin,
+        link.handshake_timeout,
+    )?;
+    let porter = Rc::new(Porter { door, link: link.settings(options), server: server.clone() });
+    let mut handshakes: VecDeque<AbortOnDropHandle<()>> = VecDeque::new();
+    Ok(move |accepted: Option<Accepted>| {
+        handshakes.retain(|handshake| !handshake.is_finished());
+        if accepted.is_none() || handshakes.len() >= porter.server.max_sessions + SPARE_HANDSHAKES {
+            handshakes.pop_front();
+        }
+        handshakes.extend(accepted.map(|accepted| {
+            AbortOnDropHandle::new(tokio::task::spawn_local(porter.clone().admit(accepted)))
+        }));
+    })
+}
+
+struct Porter {
+    door: Door,
+    link: Option<link::Settings>,
+    server: Rc<Server>,
+}
+
+/// What a guest has been found entitled to.
+enum Grant {
+    Plain,
+    NewLink(Box<Link>, String),
+    Resumed(LinkEnd),
+}
+
+impl Porter {
+    async fn admit(self: Rc<Self>, accepted: Accepted) {
+        let peer = accepted.peer.clone();
+        // A link may have come to resume, which takes no room.
+        let has_room = || if self.link.is_some() { Ok(()) } else { self.check_room() };
+        let mut guest = match self.door.open(accepted, has_room).await {
+            Ok(guest) => guest,
+            Err(refusal) => {
+                self.note(&refusal, &peer);
+                return refusal.close().await;
+            }
+        };
+        match self.judge(&mut guest).await {
+            Ok(Grant::Plain) => _ = self.server.begin(Gateway::Socket(guest.connection), None, &peer),
+            Ok(Grant::NewLink(link, name)) => {
+                let end = LinkEnd::new(*link, guest.connection, None);
+                _ = self.server.begin(Gateway::Link(end.clone()), Some((name, end)), &peer)
+            }
+            Ok(Grant::Resumed(end)) => end.attach(guest.connection),
+            Err(fault) => {
+                self.note(&fault.clone().into(), &peer);
+                turn_away(guest, &fault, &self.server.settings.name).await;
+            }
+        }
+    }
+
+    async fn judge(&self, guest: &mut Guest) -> Result<Grant, Fault> {
+        self.door.check_token(guest).await?;
+        let Some(settings) = self.link else { return self.check_room().map(|()| Grant::Plain) };
+        let (hello, now) = (guest.hello().await?, Instant::now());
+        let known = hello.session.as_ref().and_then(|wanted| {
+            let state = self.server.state.borrow();
+            state
+                .sessions
+                .values()
+                .flat_map(|session| &session.link)
+                .find(|(name, _)| name == wanted)
+                .map(|(_, end)| end.clone())
+        });
+        if let Some(end) = known {
+            let outcome = end.link().resume(&hello, now);
+            return outcome.map(|()| Grant::Resumed(end));
+        }
+        let pass = Pass { session: random::<9>()?, token: random::<24>()? };
+        let link = Link::to_gateway(settings, &hello, Some(pass.clone()), now)?;
+        self.check_room().map(|()| Grant::NewLink(Box::new(link), pass.session))
+    }
+
+    fn check_room(&self) -> Result<(), Fault> {
+        if self.server.state.borrow().sessions.len() < self.server.max_sessions {
+            return Ok(());
+        }
+        Err(Fault::new(
+            code::OVERLOADED,
+            format!(
+                "the server has no room for more than {} sessions (--max-sessions)",
+                self.server.max_sessions
+            ),
+        ))
+    }
+
+    fn note(&self, refusal: &Refusal, peer: &str) {
+        self.server.note_refusal(refusal.cause.as_str(), &refusal.message, peer);
+    }
+}
+
+fn random<const BYTES: usize>() -> Result<String, Fault> {
+    let mut bytes = [0; BYTES];
+    getrandom::fill(&mut bytes).map_err(|error| {
+        Fault::new(code::OVERLOADED, format!("the server has no random numbers: {error}"))
+    })?;
+    Ok(URL_SAFE_NO_PAD.encode(bytes))
+}
