@@ -6,12 +6,15 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use super::reason_for;
-use super::stage::{cannot_set_up, perform, unless_signalled};
-use crate::config::{ConnectOptions, LinkOptions, Options, StdioOptions};
+use super::stage::{Stage, cannot_set_up, perform, unless_signalled};
+use crate::config::{ConnectOptions, HttpClientOptions, LinkOptions, Options, StdioOptions};
+use crate::dialect::mcp;
 use crate::driver::{Carriers, Driver, Gateway, Upstream};
+use crate::http::client::{self, Bearer, TokenCommand};
 use crate::link::{self, Fault, Hello, Link};
-use crate::process::Launch;
-use crate::relay::Settings;
+use crate::process::{Launch, Signals};
+use crate::relay::{DialectChoice, Settings};
+use crate::sys::Status;
 use crate::transport::{self, Address, Dialer, LinkEnd, Redial};
 
 /// Stands for no limit, and overflows no clock.
@@ -19,7 +22,7 @@ const FOR_EVER: Duration = Duration::from_secs(366 * 24 * 3600);
 
 #[derive(Debug, clap::Args)]
 pub struct Connect {
-    /// unix:PATH, tcp://HOST:PORT, ws://HOST:PORT[/PATH] or wss://HOST:PORT[/PATH]
+    /// unix:PATH, tcp://HOST:PORT, ws[s]://HOST:PORT[/PATH] or http[s]://HOST:PORT[/PATH]
     #[arg(value_name = "URL", required_unless_present = "command", conflicts_with = "command")]
     url: Option<Address>,
     /// In place of a URL, a command that carries the link on its stdio, such as ssh. It is run again after each loss
@@ -27,6 +30,8 @@ pub struct Connect {
     command: Vec<OsString>,
     #[command(flatten)]
     security: ConnectOptions,
+    #[command(flatten)]
+    http: HttpClientOptions,
     #[command(flatten)]
     link: LinkOptions,
     #[command(flatten)]
@@ -39,6 +44,14 @@ impl Connect {
     pub fn check(&self) -> Result<(), String> {
         self.options.check()?;
         self.security.check(self.url.as_ref())?;
+        self.http.check(self.url.as_ref())?;
+        let may_be_mcp = match self.options.dialect {
+            DialectChoice::Fixed(profile) => profile.name == mcp::PROFILE.name,
+            choice => matches!(choice, DialectChoice::Auto),
+        };
+        if !may_be_mcp && self.url.as_ref().is_some_and(Address::is_http) {
+            return Err("http:// and https:// carry only MCP: use ws:// for another --dialect".into());
+        }
         self.link.check(self.url.as_ref(), self.options.child_framing, "--child-framing")
     }
 
@@ -46,15 +59,18 @@ impl Connect {
         if let Some(url) = &self.url {
             self.options.name_after(url);
         }
-        let Self { url, command, security, link, options, stdio } = &self;
+        let Self { url, command, security, link, options, stdio, .. } = &self;
         let mut settings =
             Settings { exit_with_parent: stdio.exit_with_parent, ..options.relay_settings(command) };
-        if !link.link && url.as_ref().is_some_and(Address::is_websocket) {
-            // A WebSocket's only EOF closes it both ways, so that has to wait for the answers.
+        if !link.link && url.as_ref().is_some_and(|url| url.is_websocket() || url.is_http()) {
+            // The only EOF of a WebSocket or an HTTP session ends it both ways, so that has to wait for the answers.
             settings.drain_timeout.get_or_insert(FOR_EVER);
             settings.child_needs_newline = true;
         }
         perform(options, &settings.name.clone(), stdio.signal_exit_code, async |stage, mut signals| {
+            if let Some(url) = url.as_ref().filter(|url| url.is_http()) {
+                return self.over_http(url, settings, stage, signals).await;
+            }
             let (token, patience) = (security.token()?, link.handshake_timeout);
             let way = match url {
                 Some(url) => {
@@ -97,6 +113,43 @@ impl Connect {
             };
             stage.relay(driver, options, carriers_ended).await
         })
+    }
+
+    async fn over_http(
+        &self,
+        url: &Address,
+        settings: Settings,
+        stage: &Stage,
+        signals: Signals,
+    ) -> Result<Status, String> {
+        let Self { security, http, link, options, .. } = self;
+        let bearer = match &http.token_command {
+            Some(script) => {
+                let launch = Launch {
+                    command: ["/bin/sh", "-c", script].map(OsString::from).into(),
+                    surroundings: options.surroundings.clone(),
+                    oom_score_adj: None,
+                    cgroup_dir: None,
+                };
+                let stderr = stage.hub.stderr.clone();
+                Bearer::Command(Box::new(TokenCommand::new(launch, signals.spawner(), stderr, options.grace)))
+            }
+            None => security.token()?.map_or(Bearer::None, Bearer::File),
+        };
+        let wanted = client::Settings {
+            headers: http.headers(!matches!(bearer, Bearer::None))?,
+            bearer,
+            tls: security.tls(),
+            patience: link.handshake_timeout,
+            grace: options.grace,
+            max_queue: settings.max_queue,
+            max_to_gateway: settings.max_to_gateway,
+        };
+        let (server, session) = client::open(url, wanted)?;
+        let settings = Settings { dialect: DialectChoice::Fixed(&mcp::PROFILE), ..settings };
+        let ends = (Gateway::Stdio(transport::stdio().map_err(cannot_set_up)?), Upstream::Http(server));
+        let driver = Driver::start(settings, &stage.hub, None, Some(signals), ends).map_err(cannot_set_up)?;
+        stage.relay(driver, options, async { drop(session.await) }).await
     }
 }
 

@@ -3,6 +3,7 @@
 mod care;
 mod document;
 mod file;
+mod http_client;
 mod keys;
 mod layers;
 mod name;
@@ -21,6 +22,7 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 
 pub use self::document::{Document, VERSION};
 pub use self::file::{File, Table};
+pub use self::http_client::HttpClientOptions;
 pub use self::keys::{Key, Keys};
 pub use self::layers::{Layers, Origin, Setting};
 pub use self::network::{ConnectOptions, LinkOptions, ServeOptions};

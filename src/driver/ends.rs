@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use super::remote::{FarChild, Linked, Remote};
 use super::{ChildStderr, Driver, Flagged, Recipe, Stream, Timer};
+use crate::http::client::Server;
 use crate::observe::{Echo, Hub, Watch};
 use crate::process::Signals;
 use crate::relay::Direction::{ToChild, ToGateway};
@@ -24,6 +25,7 @@ pub enum Upstream {
     /// A plain connection, and its address.
     Socket(Duplex, String),
     Link(LinkEnd),
+    Http(Server),
     /// The way to it could not be opened.
     Unreachable(Reason, String),
 }
@@ -75,6 +77,10 @@ impl Driver {
                 driver.plug_in(end.streams());
                 driver.relay.observer().link_sends = ToChild;
                 driver.remote = Remote::Child(FarChild::new(Some(Linked::new(end)), String::new(), grace));
+            }
+            Upstream::Http(Server { streams, failures, address }) => {
+                driver.plug_in(streams);
+                driver.remote = Remote::Child(FarChild::new(None, address, grace).failing(failures));
             }
             Upstream::Unreachable(reason, why) => driver.far_child_lost(reason, why, now),
         }

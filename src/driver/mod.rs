@@ -70,6 +70,7 @@ impl Driver {
             }
             let mut again = self.hear_remote(cx, now);
             let waiting = Direction::ALL.map(|direction| self.pump(direction, cx, now));
+            self.take_failures(now);
             if let Some(waker) = self.rare.take(cx) {
                 self.poll_rare(&mut Context::from_waker(&waker), now);
             }

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use libc::{SIGHUP, SIGINT, SIGKILL, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGWINCH};
 
 use super::Driver;
+use crate::http::client::Failures;
 use crate::link::{self, Event, Health};
 use crate::relay::Direction::{self, ToGateway};
 use crate::relay::{Death, Exit, Reason};
@@ -42,6 +43,8 @@ pub(super) struct FarChild {
     /// A signal that asks for the end and has not arrived, and since when the link has been in doubt after it.
     asked_to_end: Option<(i32, Option<Instant>)>,
     ended: bool,
+    /// Over HTTP, a request can fail while the session goes on.
+    failures: Option<Failures>,
 }
 
 impl Linked {
@@ -52,7 +55,11 @@ impl Linked {
 
 impl FarChild {
     pub fn new(linked: Option<Linked>, address: String, grace: Duration) -> Self {
-        Self { linked, address, grace, asked_to_end: None, ended: false }
+        Self { linked, address, grace, asked_to_end: None, ended: false, failures: None }
+    }
+
+    pub fn failing(self, failures: Failures) -> Self {
+        Self { failures: Some(failures), ..self }
     }
 
     /// A signal cannot be delivered while the link is down, and its sender will not wait for the resume window.
@@ -152,6 +159,15 @@ impl Driver {
         self.remote.end().is_some_and(|end| end.poll_send(cx, now))
     }
 
+    /// Fails the requests that the upstream has given up on, as far as its output has been read.
+    #[inline]
+    pub(super) fn take_failures(&mut self, now: Instant) {
+        let Remote::Child(FarChild { failures: Some(failures), .. }) = &self.remote else { return };
+        while let Some((id, fault)) = failures.next() {
+            self.relay.fail_request(&id, fault.reason, &fault.text, fault.delivered, now);
+        }
+    }
+
     fn act_on(&mut self, event: Event, now: Instant) {
         match event {
             Event::Lost(fault) if self.remote.is_child() => {
@@ -225,7 +241,14 @@ impl Driver {
         error: Option<io::Error>,
         now: Instant,
     ) {
+        self.take_failures(now);
         match (&self.remote, direction, error) {
+            // Only the gateway's EOF ends it, and a subscription that is open then is no failure of the server's.
+            (Remote::Child(FarChild { failures: Some(_), address, .. }), ToGateway, _) => {
+                let account = Some((Reason::Unreachable, format!("the session with {address} has ended")));
+                let exit = Exit { status: Status::Code(0), oom: false };
+                self.far_child_ended(Death { exit, account }, now);
+            }
             (Remote::Gateway, Direction::ToChild, Some(_)) => self.output_abandoned(ToGateway, now),
             (Remote::Child(FarChild { linked: None, address, .. }), ToGateway, Some(error)) => self
                 .far_child_lost(

@@ -8,6 +8,7 @@ mod books;
 mod care;
 mod chain;
 mod ending;
+mod failing;
 mod intake;
 mod lane;
 mod ledger;

@@ -27,8 +27,19 @@ impl Token {
         })
     }
 
-    pub(super) fn current(&self) -> Result<String, String> {
+    pub fn current(&self) -> Result<String, String> {
         self.path.as_deref().map_or_else(|| Ok(self.first.clone()), read)
+    }
+
+    /// The token in the text of a file, or in the output of a command.
+    pub fn parse(bytes: &[u8]) -> Result<String, String> {
+        let text = String::from_utf8_lossy(bytes);
+        match text.trim_start_matches('\u{feff}').trim() {
+            "" => Err("it is empty".into()),
+            token if token.len() > MAX_TOKEN => Err("a token may be 8 KiB at most".into()),
+            token if token.bytes().all(|byte| byte.is_ascii_graphic()) => Ok(token.into()),
+            _ => Err("it must hold only the token: one line of ASCII, with no spaces".into()),
+        }
     }
 
     /// With a file that has gone bad, nothing matches: it may have been meant to revoke the token.
@@ -42,19 +53,15 @@ impl Token {
 }
 
 fn read(path: &Path) -> Result<String, String> {
-    parse(path).map_err(|why| format!("cannot use --token-file {}: {why}", path.display()))
+    read_bytes(path)
+        .and_then(|bytes| Token::parse(&bytes))
+        .map_err(|why| format!("cannot use --token-file {}: {why}", path.display()))
 }
 
-fn parse(path: &Path) -> Result<String, String> {
+fn read_bytes(path: &Path) -> Result<Vec<u8>, String> {
     let mut bytes = Vec::new();
     File::open(path)
         .and_then(|file| file.take(2 * MAX_TOKEN as u64).read_to_end(&mut bytes))
         .map_err(|error| error.to_string())?;
-    let text = String::from_utf8_lossy(&bytes);
-    match text.trim_start_matches('\u{feff}').trim() {
-        "" => Err("it is empty".into()),
-        token if token.len() > MAX_TOKEN => Err("a token may be 8 KiB at most".into()),
-        token if token.bytes().all(|byte| byte.is_ascii_graphic()) => Ok(token.into()),
-        _ => Err("it must hold only the token: one line of ASCII, with no spaces".into()),
-    }
+    Ok(bytes)
 }

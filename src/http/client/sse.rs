@@ -1,0 +1,175 @@
+//! Server-sent events, parsed as they come. An event's data is handed on in pieces and never held here.
+
+use std::time::Duration;
+
+/// The longest id or type of an event. A longer id cannot be resumed from.
+const MAX_VALUE: usize = 4 << 10;
+/// Longer than any field's name with a byte order mark before it.
+const MAX_NAME: usize = 9;
+const BOM: &[u8] = b"\xef\xbb\xbf";
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Piece<'a> {
+    /// More of the event's data. Its lines follow each other with no newline between.
+    Data(&'a [u8]),
+    /// The end of an event, and its type.
+    End(Vec<u8>),
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum Place {
+    #[default]
+    Name,
+    AfterColon,
+    Value,
+}
+
+/// What outlasts a connection.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Bookmark {
+    /// The id of the last whole event. Empty if there is none.
+    pub id: Vec<u8>,
+    pub retry: Option<Duration>,
+}
+
+#[derive(Debug, Default)]
+pub struct Parser {
+    place: Place,
+    name: Vec<u8>,
+    value: Vec<u8>,
+    kind: Vec<u8>,
+    id: Option<Vec<u8>>,
+    after_cr: bool,
+    has_begun: bool,
+}
+
+impl Parser {
+    /// Takes bytes off `input` until there is something to tell, or none are left.
+    pub fn next<'a>(&mut self, input: &mut &'a [u8], bookmark: &mut Bookmark) -> Option<Piece<'a>> {
+        loop {
+            let (&byte, rest) = input.split_first()?;
+            let after_cr = std::mem::replace(&mut self.after_cr, byte == b'\r');
+            match (byte, self.place) {
+                (b'\n', _) if after_cr => {}
+                (b'\r' | b'\n', _) => {
+                    *input = rest;
+                    match self.end_line(bookmark) {
+                        Some(end) => return Some(end),
+                        None => continue,
+                    }
+                }
+                (b':', Place::Name) => self.place = Place::AfterColon,
+                (_, Place::Name) => {
+                    self.name.extend((self.name.len() < MAX_NAME).then_some(byte));
+                    if !self.has_begun && self.name == BOM {
+                        (self.name, self.has_begun) = (Vec::new(), true);
+                    }
+                }
+                (b' ', Place::AfterColon) => self.place = Place::Value,
+                _ => {
+                    self.place = Place::Value;
+                    let text;
+                    (text, *input) =
+                        input.split_at(memchr::memchr2(b'\r', b'\n', input).unwrap_or(input.len()));
+                    if self.name == b"data" {
+                        return Some(Piece::Data(text));
+                    }
+                    self.value.extend(text.iter().take(MAX_VALUE + 1 - self.value.len()));
+                    continue;
+                }
+            }
+            *input = rest;
+        }
+    }
+
+    fn end_line(&mut self, bookmark: &mut Bookmark) -> Option<Piece<'static>> {
+        self.has_begun = true;
+        if std::mem::take(&mut self.place) == Place::Name && self.name.is_empty() {
+            if let Some(id) = self.id.take() {
+                bookmark.id = id;
+            }
+            return Some(Piece::End(std::mem::take(&mut self.kind)));
+        }
+        let value = std::mem::take(&mut self.value);
+        match &self.name[..] {
+            b"event" => self.kind = value,
+            b"id" if value.len() > MAX_VALUE => self.id = Some(Vec::new()),
+            b"id" if !value.contains(&0) => self.id = Some(value),
+            b"retry" if value.iter().all(u8::is_ascii_digit) => {
+                let millis = str::from_utf8(&value).ok().and_then(|text| text.parse().ok());
+                bookmark.retry = millis.map(Duration::from_millis).or(bookmark.retry);
+            }
+            _ => {}
+        }
+        self.name.clear();
+        None
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::wire::testing::seeded;
+
+    type Events = Vec<(Vec<u8>, Vec<u8>, Vec<u8>)>;
+
+    /// The HTML standard's algorithm, on a whole stream.
+    fn oracle(text: &str) -> (Events, Option<Duration>) {
+        let text = text.strip_prefix('\u{feff}').unwrap_or(text).replace("\r\n", "\n").replace('\r', "\n");
+        let (mut events, mut retry, mut kind, mut data, mut id) = (Vec::new(), None, "", String::new(), "");
+        for line in text.split_inclusive('\n').filter_map(|line| line.strip_suffix('\n')) {
+            let (name, value) = line.split_once(':').unwrap_or((line, ""));
+            let value = value.strip_prefix(' ').unwrap_or(value);
+            match name {
+                _ if line.is_empty() => events.push((
+                    std::mem::take(&mut kind).into(),
+                    std::mem::take(&mut data).into(),
+                    id.into(),
+                )),
+                "data" => data += value,
+                "event" => kind = value,
+                "id" if !value.contains('\0') => id = value,
+                "retry" => retry = value.parse().ok().map(Duration::from_millis).or(retry),
+                _ => {}
+            }
+        }
+        (events, retry)
+    }
+
+    fn parse(bytes: &[u8], size: usize) -> (Events, Option<Duration>) {
+        let (mut parser, mut bookmark) = (Parser::default(), Bookmark::default());
+        let (mut events, mut data) = (Vec::new(), Vec::new());
+        for mut chunk in bytes.chunks(size) {
+            while let Some(piece) = parser.next(&mut chunk, &mut bookmark) {
+                match piece {
+                    Piece::Data(text) => data.extend(text),
+                    Piece::End(kind) => events.push((kind, std::mem::take(&mut data), bookmark.id.clone())),
+                }
+            }
+        }
+        (events, bookmark.retry)
+    }
+
+    proptest! {
+        #![proptest_config(seeded(2000))]
+
+        #[test]
+        fn any_cutting_gives_the_events_of_the_standard(
+            lines in vec("\u{feff}?(data|data|id|event|retry|datadatadata|||)(:|: |:  |)([0-9]{1,3}|[a: é\\x00]{0,4}|)(\n|\r|\r\n|\n\n|)", 0..20),
+            size in 1..40_usize,
+        ) {
+            let text = lines.concat();
+            prop_assert_eq!(parse(text.as_bytes(), size), oracle(&text));
+        }
+    }
+
+    #[test]
+    fn an_id_that_is_too_long_is_not_resumed_from() {
+        let text = format!("id: 1\n\nid: {}\n\n", "x".repeat(3 * MAX_VALUE));
+        let ids: Vec<_> = parse(text.as_bytes(), 100).0.into_iter().map(|(.., id)| id).collect();
+        assert_eq!(ids, [&b"1"[..], b""]);
+    }
+}
