@@ -59,6 +59,9 @@ impl Session {
             _ if message.is_modern => (Box::pin(self.post_modern(message, call)).await?, Rc::default()),
             _ => Box::pin(self.post_in_session(message, call)).await?,
         };
+        if message.role == Role::Setting && posted.is_ok() {
+            self.legacy.wishes.borrow_mut().note(&message.body);
+        }
         self.reply(message, posted, link)
     }
 

@@ -1,6 +1,7 @@
 //! Sessions of the legacy era: opening one on either transport, replacing one that is forgotten, and the end.
 
 mod streams;
+mod wishes;
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::rc::Rc;
@@ -12,6 +13,7 @@ use tokio::task::spawn_local;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
+use self::wishes::Wishes;
 use super::agent::{Ask, SESSION_ID};
 use super::call::Call;
 use super::exchange::{Posted, Refusal};
@@ -58,12 +60,15 @@ impl Link {
     }
 
     /// The specification says 404. Servers built on the SDKs' examples say 400, with such words.
-    fn is_forgotten(&self, refusal: &Refusal) -> bool {
+    fn is_forgotten(&self, refusal: &Refusal, message: &Outgoing) -> bool {
         let says = |words| String::from_utf8_lossy(&refusal.body).to_ascii_lowercase().contains(words);
         (self.id.get().is_some() || self.endpoint.is_some())
             && match refusal.head.status.as_u16() {
-                404 => refusal.heard.error_code != Some(-32601),
-                400 => ["valid session", "missing session", "server not initialized"].into_iter().any(says),
+                // An answer under the request's id shows that it was read, and may be about what it asked for.
+                404 => says("session") || !refusal.heard.answers.iter().any(|id| message.ids.contains(id)),
+                400 => ["no valid session id", "missing session id", "server not initialized"]
+                    .into_iter()
+                    .any(says),
                 _ => false,
             }
     }
@@ -74,6 +79,7 @@ pub struct Legacy {
     link: RefCell<Rc<Link>>,
     initialize: RefCell<Option<Bytes>>,
     pub initialized: RefCell<Option<Outgoing>>,
+    pub wishes: RefCell<Wishes>,
     /// How many attempts at a new session have ended, and why the last one failed.
     renewals: Cell<u64>,
     failure: RefCell<Option<Fault>>,
@@ -99,6 +105,7 @@ impl Session {
         let _ = timeout(self.patience, self.delete()).await;
         self.legacy.initialize.replace(Some(message.body.clone()));
         self.legacy.initialized.take();
+        self.legacy.wishes.take();
         let mut link = Rc::<Link>::default();
         self.legacy.switch_to(&link);
         let mut posted = self.post(message, &link, &call.sent).await?;
@@ -125,7 +132,7 @@ impl Session {
         let (link, renewals) = (self.legacy.link(), self.legacy.renewals.get());
         if !link.over.is_cancelled() {
             match self.post(message, &link, &call.sent).await? {
-                Err(refusal) if link.is_forgotten(&refusal) => call.sent.set(false),
+                Err(refusal) if link.is_forgotten(&refusal, message) => call.sent.set(false),
                 posted => return Ok((posted, link)),
             }
         }
@@ -159,8 +166,9 @@ impl Session {
     /// Repeats the gateway's handshake. The old session stays until that has worked, so a later call tries again.
     async fn renew(self: &Rc<Self>) -> Result<(), Fault> {
         let (old, first) = (self.legacy.link(), self.legacy.initialize.borrow().clone());
-        let message = first.and_then(|body| Outgoing::of(with_id(&body, self.own_id().as_bytes())?));
-        let message = message.ok_or_else(|| Fault::unsent("the gateway has sent no initialize"))?;
+        let as_own = |body: Bytes| Outgoing::of(with_id(&body, self.own_id().as_bytes())?);
+        let message =
+            first.and_then(as_own).ok_or_else(|| Fault::unsent("the gateway has sent no initialize"))?;
         let link = match old.endpoint {
             Some(_) => self.open_2024().await?.ok_or_else(|| Fault::unsent("it opens no event stream"))?,
             None => Rc::default(),
@@ -170,7 +178,7 @@ impl Session {
         if value_at(answer.trim_ascii(), &["result"]).is_none() {
             return Err(Fault::unsent("it answered initialize with an error"));
         }
-        if link.version != old.version {
+        if old.version.get().is_some() && link.version != old.version {
             return Err(Fault::unsent(
                 "it now speaks another version of MCP, so the gateway has to start over",
             ));
@@ -179,6 +187,12 @@ impl Session {
         if let Some(initialized) = initialized {
             self.notify_on(&initialized, &link).await?;
             self.listen(link.clone()).await;
+        }
+        let wishes = self.legacy.wishes.borrow().requests();
+        for wish in wishes.into_iter().filter_map(as_own) {
+            if let Err(fault) = self.ask_own(&wish, link.clone()).await {
+                tracing::warn!("cannot repeat a subscription or the log level: {}", fault.text);
+            }
         }
         unless_it_works.disarm();
         self.legacy.switch_to(&link);

@@ -18,6 +18,8 @@ static FIELDS: LazyLock<Fields> = LazyLock::new(|| Fields::new(PATHS));
 pub enum Role {
     Initialize,
     ListTools,
+    /// It sets something that lasts as long as the session.
+    Setting,
     /// Any other request, or a batch with one.
     Request,
     Initialized,
@@ -48,6 +50,9 @@ impl Outgoing {
         let role = match (method.as_deref().filter(|_| !envelopes.is_batch()), ids.is_empty()) {
             (Some(b"initialize"), false) => Role::Initialize,
             (Some(b"tools/list"), false) => Role::ListTools,
+            (Some(b"logging/setLevel" | b"resources/subscribe" | b"resources/unsubscribe"), false) => {
+                Role::Setting
+            }
             (_, false) => Role::Request,
             (Some(b"notifications/initialized"), _) => Role::Initialized,
             (Some(b"notifications/cancelled"), _) => {

@@ -112,7 +112,7 @@ impl Session {
                     handshake.cancel();
                     handshake = self.begin(message).await;
                 }
-                Role::Request | Role::ListTools => drop(self.begin(message).await),
+                Role::Request | Role::ListTools | Role::Setting => drop(self.begin(message).await),
                 Role::Cancel(id) => self.cancel(&id, message).await,
                 Role::Initialized | Role::Notification | Role::Answer => self.tell(message).await,
             }

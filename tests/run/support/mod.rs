@@ -1,5 +1,6 @@
 //! Plays the gateway.
 
+mod mock_http;
 mod network;
 mod spawn;
 mod stream;
@@ -14,6 +15,7 @@ use rustix::process::{Pid, Signal};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
+pub use self::mock_http::{Asked, Mock, welcome_for};
 pub use self::network::*;
 pub use self::spawn::{Setup, invocation, on_each_wiring, pipeward, setup};
 pub use self::stream::Stream;

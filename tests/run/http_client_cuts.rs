@@ -1,0 +1,165 @@
+//! `connect http://`: streams that are cut and sessions that are forgotten.
+
+use std::io::Write;
+use std::time::Duration;
+
+use serde_json::json;
+
+use crate::http_client::NOTE;
+use crate::support::*;
+
+#[test]
+fn a_cut_stream_is_resumed_from_its_last_whole_event() {
+    let mock = Mock::start();
+    let mut run = mock.session("");
+    run.send(call(1));
+    mock.posted("tools/call")
+        .events(&format!("id: a\nretry: 200\ndata: {NOTE}\n\nid: b\ndata: {{\"id\":1,\"resu"))
+        .cut();
+    assert_eq!(run.out().line().trim(), NOTE);
+    let (first, refused_at) = (mock.next("GET"), std::time::Instant::now());
+    first.reply(502, &[], "");
+    let second = mock.next("GET");
+    assert!(refused_at.elapsed() >= Duration::from_millis(200));
+    assert_eq!((second.header("last-event-id"), second.header("mcp-session-id")), (Some("a"), Some("one")));
+    second.events(&format!("id: b\ndata: {}\n\n", answer(1))).wait_for_hangup();
+    assert_eq!(run.receive(), answer(1));
+}
+
+#[test]
+fn a_call_that_may_have_run_fails_and_is_not_repeated() {
+    let mock = Mock::start();
+    let mut run = mock.session("--handshake-timeout 1s --metrics 0");
+    let ends: [(&dyn Fn(Asked), &str); 4] = [
+        (&Asked::cut, "the connection to"),
+        (&|asked| asked.events(": no id\n\n").cut(), "cannot be resumed"),
+        (
+            &|asked| {
+                asked.events("id: a\n\n").cut();
+                mock.next("GET").reply(404, &[], "");
+            },
+            "not resumed: http",
+        ),
+        (
+            &|asked| {
+                asked.events("id: a\n\n").cut();
+                mock.next("GET").wait_for_hangup();
+            },
+            "--handshake-timeout",
+        ),
+    ];
+    for (id, (end, words)) in (1..).zip(ends) {
+        run.send(call(id));
+        end(mock.posted("tools/call"));
+        let failure = run.failure(id, "unreachable");
+        assert!(failure["message"].as_str().unwrap().contains(words), "{failure}");
+        assert_eq!(failure["data"]["delivered"], true);
+    }
+    let not_found = json!({"jsonrpc": "2.0", "id": 9, "error": {"code": -32002, "message": "no such file"}});
+    run.send(call(9));
+    mock.posted("tools/call").reply(404, &[], &not_found);
+    assert_eq!(run.receive(), not_found);
+    assert_eq!(run.metric("failures_total", "unreachable"), 4.0);
+    mock.assert_unasked();
+}
+
+#[test]
+fn five_calls_share_one_new_session_and_each_is_sent_once_more() {
+    let mock = Mock::start();
+    let mut run = mock.session("");
+    (1..=5).for_each(|id| run.send(call(id)));
+    let mut refused: Vec<_> = (0..5).map(|_| mock.posted("tools/call")).collect();
+    let straggler = refused.remove(0);
+    refused.into_iter().for_each(|asked| asked.reply(404, &[], ""));
+    mock.welcome("two").reply(405, &[], "");
+    for _ in 0..4 {
+        let asked = mock.posted("tools/call");
+        assert_eq!(asked.header("mcp-session-id"), Some("two"));
+        asked.answer();
+        assert_eq!(run.receive()["result"], json!({}));
+    }
+    let id = straggler.json()["id"].clone();
+    straggler.reply(404, &[], "");
+    mock.posted("tools/call").reply(404, &[], "");
+    run.failure(id, "unreachable");
+    mock.assert_unasked();
+}
+
+#[test]
+fn a_new_session_that_fails_is_tried_again_by_the_next_call() {
+    let mock = Mock::start();
+    let mut run = mock.session("");
+    run.send(call(1));
+    mock.posted("tools/call").reply(400, &[], "Bad Request: No valid session ID provided");
+    mock.posted("initialize").reply(503, &[], "");
+    assert_eq!(run.failure(1, "unreachable")["data"]["delivered"], false);
+    run.send(call(2));
+    mock.posted("tools/call").reply(404, &[], "");
+    mock.welcome("two").reply(405, &[], "");
+    mock.posted("tools/call").answer();
+    assert_eq!(run.receive(), answer(2));
+}
+
+#[test]
+fn a_new_session_gets_the_subscriptions_that_still_hold() {
+    let mock = Mock::start();
+    let mut run = mock.session("");
+    for (method, uri) in
+        [("resources/subscribe", "a"), ("resources/subscribe", "b"), ("resources/unsubscribe", "a")]
+    {
+        run.send(json!({"jsonrpc": "2.0", "id": 1, "method": method, "params": {"uri": uri}}));
+        mock.posted(method).answer();
+        assert_eq!(run.receive(), answer(1));
+    }
+    run.send(call(1));
+    mock.posted("tools/call").reply(404, &[], "");
+    mock.welcome("two").reply(405, &[], "");
+    let again = mock.posted("resources/subscribe");
+    assert_eq!((again.header("mcp-session-id"), &again.json()["params"]["uri"]), (Some("two"), &json!("b")));
+    again.answer();
+    mock.posted("tools/call").answer();
+    assert_eq!(run.receive(), answer(1));
+}
+
+#[test]
+fn the_sessions_stream_is_reopened_where_it_was_cut() {
+    let mock = Mock::start();
+    let mut run = mock.client("").start();
+    run.greet();
+    mock.welcome("one").events("id: 1\n\n").cut();
+    let stale = mock.next("GET");
+    assert_eq!(stale.header("last-event-id"), Some("1"));
+    stale.reply(400, &[], "");
+    let fresh = mock.next("GET");
+    assert_eq!(fresh.header("last-event-id"), None);
+    let _stream = fresh.events(&format!("data: {NOTE}\n\n"));
+    assert_eq!((run.receive()["id"].clone(), run.out().line().trim()), (json!(0), NOTE));
+}
+
+#[test]
+fn it_falls_back_to_the_2024_transport_and_reopens_its_stream() {
+    let mock = Mock::start();
+    let mut run = mock.client("").start();
+    let handshake = |name: &str| {
+        let mut stream = mock.next("GET").events(&format!("event: endpoint\r\ndata: ../m?s={name}\r\n\r\n"));
+        let asked = mock.next(&format!("POST /m?s={name}"));
+        stream.write(format!("event: message\ndata: {}\n\n", welcome_for(&asked)));
+        // The answer has overtaken this, so the client may have hung up.
+        let _ = (&asked.stream).write_all(b"HTTP/1.1 202 X\r\nContent-Length: 0\r\n\r\n");
+        mock.posted("notifications/initialized").reply(202, &[], "Accepted");
+        stream
+    };
+    run.greet();
+    mock.posted("initialize").reply(405, &[], "");
+    let stream = handshake("one");
+    assert_eq!(run.receive()["id"], 0);
+    run.send(call(1));
+    mock.posted("tools/call").reply(202, &[], "");
+    stream.cut();
+    assert_eq!(run.failure(1, "unreachable")["data"]["delivered"], true);
+    run.send(call(2));
+    let mut stream = handshake("two");
+    mock.next("POST /m?s=two").reply(202, &[], "");
+    stream.write(format!("data: {}\n\n", answer(2)));
+    assert_eq!(run.receive(), answer(2));
+}
