@@ -3,6 +3,7 @@
 
 mod child;
 mod host;
+mod http;
 mod paths;
 mod rows;
 mod session;

@@ -5,12 +5,18 @@ use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
-/// Commands, in which `CHILD` and `ADDRESS` are filled in. With no `client`, the benchmark opens a WebSocket itself.
+/// Commands, in which `CHILD` and `ADDRESS` are filled in. With no `client`, the benchmark is the client.
 #[derive(Clone, Copy)]
 pub struct Path {
     pub name: &'static str,
     pub client: &'static str,
     server: &'static str,
+}
+
+impl Path {
+    pub fn is_http(self) -> bool {
+        self.server.contains("http://")
+    }
 }
 
 const fn path(name: &'static str, client: &'static str, server: &'static str) -> Path {
@@ -54,6 +60,13 @@ pub const TCP_PAIR: &[Path] = &[
     ),
 ];
 
+const HTTP_SERVE: &str = "pipeward serve --listen http://ADDRESS/mcp -- CHILD";
+
+pub const HTTP: &[Path] = &[
+    path("serve", "", HTTP_SERVE),
+    path("connect and serve", "pipeward connect http://ADDRESS/mcp", HTTP_SERVE),
+];
+
 /// The sidecars' home, with their state directory in it.
 pub fn home() -> PathBuf {
     PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join("bench-home")
@@ -81,7 +94,7 @@ pub fn spawn(template: &str, address: &str) -> Child {
 pub const EXPORTER: Path = path("Exporter", "", "pipeward exporter --listen ADDRESS");
 
 pub struct Server {
-    process: Child,
+    pub process: Child,
     pub address: String,
 }
 

@@ -36,6 +36,7 @@ pub const TABLES: &[Table] = &[
     Table { title: "WebSocket server", paths: paths::WEBSOCKET_SERVER, rows: WEBSOCKET },
     Table { title: "WebSocket, both ends", paths: paths::WEBSOCKET_PAIR, rows: WEBSOCKET },
     Table { title: "TCP, both ends", paths: paths::TCP_PAIR, rows: SOCKET },
+    Table { title: "HTTP", paths: paths::HTTP, rows: HTTP },
 ];
 
 const REGISTERING: &[Row] = &[
@@ -49,6 +50,13 @@ const WEBSOCKET: &[Row] = &[
     timed("Round trip, µs", 9, round_trip),
     timed("64 in flight, thousand calls/s", 5, |path| rate(path, 0)),
     timed("4 MiB result, ms", 5, |path| result(path, "medium")),
+];
+
+const HTTP: &[Row] = &[
+    timed("Round trip, µs", 5, round_trip),
+    timed("64 in flight, thousand calls/s", 3, |path| rate_of(path, 0, 50_000)),
+    timed("64 MiB result, ms", 5, |path| result(path, "large")),
+    plain("Memory of serve at the peak of a 500 MB flood, MiB", 3, server_flood),
 ];
 
 const SOCKET: &[Row] = &[
@@ -83,19 +91,22 @@ fn round_trip(path: Path) -> Option<f64> {
 }
 
 fn rate(path: Path, left_open: usize) -> Option<f64> {
-    const CALLS: usize = 200_000;
+    rate_of(path, left_open, 200_000)
+}
+
+fn rate_of(path: Path, left_open: usize, calls: usize) -> Option<f64> {
     let mut session = Session::ready(path);
     session.send("hold", left_open);
     session.call("echo");
     let elapsed = seconds(|| {
         let (mut answered, mut room) = (0, 64);
-        while answered < CALLS {
+        while answered < calls {
             session.send("echo", room);
             room = session.receive().0;
             answered += room;
         }
     });
-    Some(CALLS as f64 / elapsed / 1000.0)
+    Some(calls as f64 / elapsed / 1000.0)
 }
 
 fn result(path: Path, size: &str) -> Option<f64> {
@@ -108,16 +119,16 @@ fn start_up(path: Path) -> Option<f64> {
     Some(seconds(|| session = Some(Session::ready(path))) * 1000.0)
 }
 
+fn proc_value(pid: u32, file: &str, field: &str) -> f64 {
+    let text = std::fs::read_to_string(format!("/proc/{pid}/{file}")).expect("a /proc file");
+    let value =
+        text.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':')?.split_whitespace().next());
+    value.and_then(|value| value.parse().ok()).expect("the field")
+}
+
 /// The sum of a field in a /proc file over the relay's processes.
 fn total(session: &Session, path: Path, file: &str, field: &str) -> f64 {
-    let read = |pid| {
-        let text = std::fs::read_to_string(format!("/proc/{pid}/{file}")).expect("a /proc file");
-        let value = text
-            .lines()
-            .find_map(|line| line.strip_prefix(field)?.strip_prefix(':')?.split_whitespace().next());
-        value.and_then(|value| value.parse::<f64>().ok()).expect("the field")
-    };
-    session.relay_pids(path).into_iter().map(read).sum()
+    session.relay_pids(path).into_iter().map(|pid| proc_value(pid, file, field)).sum()
 }
 
 fn relayed(path: Path) -> Option<Session> {
@@ -132,15 +143,24 @@ fn after_large(path: Path, field: &str) -> Option<f64> {
 }
 
 /// The client reads nothing for a second, and then all of it.
-fn flood(path: Path) -> Option<f64> {
-    let mut session = relayed(path)?;
+fn flooded(mut session: Session) -> Session {
     session.send("flood", 1);
     sleep(Duration::from_secs(1));
     let mut bytes = 0;
     while bytes < FLOOD - 1000 {
         bytes += session.receive().1;
     }
-    Some(total(&session, path, "status", "VmHWM") / 1024.0)
+    session
+}
+
+fn flood(path: Path) -> Option<f64> {
+    Some(total(&flooded(relayed(path)?), path, "status", "VmHWM") / 1024.0)
+}
+
+/// The benchmark's own HTTP client reads no event streams.
+fn server_flood(path: Path) -> Option<f64> {
+    let session = (!path.client.is_empty()).then(|| flooded(Session::ready(path)))?;
+    Some(proc_value(session.server.as_ref()?.process.id(), "status", "VmHWM") / 1024.0)
 }
 
 fn idle_memory(path: Path) -> Option<f64> {

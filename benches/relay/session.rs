@@ -12,11 +12,12 @@ use crate::paths::{Path, Server, spawn};
 enum Client {
     Stdio(Child),
     WebSocket(Box<WebSocket<TcpStream>>),
+    Http(crate::http::Client),
 }
 
 pub struct Session {
     client: Client,
-    _server: Option<Server>,
+    pub server: Option<Server>,
     queued: Vec<u8>,
     buffer: Vec<u8>,
     next_id: u64,
@@ -26,7 +27,9 @@ impl Session {
     pub fn start(path: Path) -> Self {
         let server = Server::start(path);
         let address = server.as_ref().map_or("", |server| &server.address);
-        let client = if path.client.is_empty() {
+        let client = if path.client.is_empty() && path.is_http() {
+            Client::Http(crate::http::Client::new(address))
+        } else if path.client.is_empty() {
             let stream = TcpStream::connect(address).expect("a connection");
             stream.set_nodelay(true).expect("no delay");
             let config = WebSocketConfig::default().max_message_size(None).max_frame_size(None);
@@ -36,12 +39,18 @@ impl Session {
         } else {
             Client::Stdio(spawn(path.client, address))
         };
-        Self { client, _server: server, queued: Vec::new(), buffer: vec![0; 1 << 16], next_id: 0 }
+        Self { client, server, queued: Vec::new(), buffer: vec![0; 1 << 16], next_id: 0 }
     }
 
     /// A session whose first call has been answered.
     pub fn ready(path: Path) -> Self {
         let mut session = Self::start(path);
+        if path.is_http() {
+            session.queued = br#"{"jsonrpc":"2.0","id":0,"method":"initialize","params":{"protocolVersion":"2025-11-25"}}"#.into();
+            session.queued.push(b'\n');
+            session.flush();
+            session.receive();
+        }
         session.call("echo");
         session
     }
@@ -62,9 +71,16 @@ impl Session {
     pub fn send(&mut self, name: &str, count: usize) {
         self.queued.clear();
         (0..count).for_each(|_| self.queue(name));
+        self.flush();
+    }
+
+    fn flush(&mut self) {
         match &mut self.client {
             Client::Stdio(process) => {
                 process.stdin.as_mut().expect("stdin").write_all(&self.queued).expect("a write")
+            }
+            Client::Http(client) => {
+                str::from_utf8(&self.queued).expect("text").lines().for_each(|line| client.post(line))
             }
             Client::WebSocket(socket) => {
                 let lines = str::from_utf8(&self.queued).expect("text").lines();
@@ -78,6 +94,7 @@ impl Session {
     pub fn receive(&mut self) -> (usize, usize) {
         let process = match &mut self.client {
             Client::Stdio(process) => process,
+            Client::Http(client) => return (1, client.receive()),
             Client::WebSocket(socket) => return receive_messages(socket),
         };
         let count = process.stdout.as_mut().expect("stdout").read(&mut self.buffer).expect("a read");

@@ -74,8 +74,8 @@ SIGTERM lets open work finish first. The exit status is 0, or 125 if it cannot s
 
 const CONNECT_EXAMPLES: &str = "\
 Examples:
-  Reach a WebSocket server from a client that knows only stdio:
-    pipeward connect --token-file token wss://tools.example.com/mcp
+  Reach a remote MCP server from a client that knows only stdio:
+    pipeward connect --token-file token https://tools.example.com/mcp
 
   Reach `pipeward serve --link --listen unix:agent.sock` through ssh, and resume when ssh dies:
     pipeward connect --link -- ssh build-box pipeward connect unix:agent.sock

@@ -1,6 +1,7 @@
 //! Plays the gateway.
 
 pub mod http;
+mod mock_http;
 mod network;
 mod spawn;
 mod stream;
@@ -15,6 +16,7 @@ use rustix::process::{Pid, Signal};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
+pub use self::mock_http::{Asked, Mock, welcome_for};
 pub use self::network::*;
 pub use self::spawn::{Setup, invocation, on_each_wiring, pipeward, setup};
 pub use self::stream::Stream;
