@@ -16,14 +16,18 @@ const POLL_MS = 25;
  */
 export const scenario = (name, body) => test(name, { timeout: PATIENCE_MS }, body);
 
+export function binary() {
+  const path = process.env.PIPEWARD;
+  if (!path) throw new Error("set PIPEWARD to the binary under test, or use interop/run");
+  return path;
+}
+
 /**
  * @param {string[]} command
  * @param {string[]} options
  */
 export function wrap(command, options = []) {
-  const binary = process.env.PIPEWARD;
-  if (!binary) throw new Error("set PIPEWARD to the binary under test, or use interop/run");
-  return [binary, "run", ...options, "--", ...command];
+  return [binary(), "run", ...options, "--", ...command];
 }
 
 const SCRATCH = mkdtempSync(join(tmpdir(), "pipeward-interop-"));
