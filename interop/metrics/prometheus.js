@@ -3,18 +3,9 @@ import assert from "node:assert/strict";
 import { spawn, spawnSync } from "node:child_process";
 import { once } from "node:events";
 import { writeFileSync } from "node:fs";
-import { createServer } from "node:net";
 import { join } from "node:path";
 import { scratch, until } from "../support/harness.js";
-
-/** Prometheus 2.42 does not say which port it got when given 0. */
-async function freePort() {
-  const server = createServer().listen(0, "127.0.0.1");
-  await once(server, "listening");
-  const { port } = /** @type {import("node:net").AddressInfo} */ (server.address());
-  await once(server.close(), "close");
-  return port;
-}
+import { freePort } from "../support/server.js";
 
 /**
  * Fails unless promtool succeeds, and returns what it printed.
@@ -38,6 +29,7 @@ export async function startPrometheus(t, files) {
   const cwd = scratch();
   for (const [name, text] of Object.entries(files)) writeFileSync(join(cwd, name), text);
 
+  // Prometheus 2.42 does not say which port it got when given 0.
   const address = `127.0.0.1:${await freePort()}`;
   const args = [
     "--config.file=prometheus.yml",

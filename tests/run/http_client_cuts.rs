@@ -55,7 +55,7 @@ fn a_call_that_may_have_run_fails_and_is_not_repeated() {
         assert!(failure["message"].as_str().unwrap().contains(words), "{failure}");
         assert_eq!(failure["data"]["delivered"], true);
     }
-    let not_found = json!({"jsonrpc": "2.0", "id": 9, "error": {"code": -32002, "message": "no such file"}});
+    let not_found = json!({"jsonrpc": "2.0", "id": 9, "error": {"code": -32002, "message": "browser session 42 not found"}});
     run.send(call(9));
     mock.posted("tools/call").reply(404, &[], &not_found);
     assert_eq!(run.receive(), not_found);

@@ -69,13 +69,17 @@ fn at_the_cap_with_all_busy_a_new_session_is_overloaded() {
 
 #[test]
 fn a_child_that_fails_at_its_start_leaves_no_session_and_is_unhealthy() {
-    let server = server(HTTP, "--share-stderr", "echo no token >&2; exit 1").start();
+    let server =
+        server(HTTP, "--share-stderr", "[ -e mended ] || { echo no token >&2; exit 1; }; serve").start();
     let response = server.post(&[], initialize());
     assert_eq!(response.header("mcp-session-id"), None);
     assert_eq!(response.json()["error"]["data"]["stderr"], "no token");
     wait_until("it shows", || {
         Response::on(server.ask("GET /healthz", &[], "")).text() == "exited at its start\n"
     });
+    std::fs::write(server.dir.path().join("mended"), "").unwrap();
+    server.open_session();
+    assert_eq!(Response::on(server.ask("GET /healthz", &[], "")).status, 200);
 }
 
 #[test]
@@ -148,4 +152,15 @@ fn one_server_offers_each_transport_of_a_file() {
         [r#""a",state="idle"#, r#""b c",state="idle"#].map(|labels| server.metric("children", labels)),
         [1.0; 2]
     );
+}
+
+#[test]
+fn many_modern_requests_at_the_cap_end_only_one_idle_session() {
+    let script = r#"while read -r line; do id=${line#*'"id":'}; answer "${id%%,*}"; done"#;
+    let server = server(HTTP, "--max-sessions 3", script).start();
+    let sessions = [(); 3].map(|()| server.open_session());
+    for stream in [(); 6].map(|()| server.ask_modern("a", "x", json!({}))) {
+        assert_eq!(Response::on(stream).json(), answer("a"));
+    }
+    assert_eq!(sessions.map(|session| server.post(&[&session], call(1)).status), [404, 200, 200]);
 }

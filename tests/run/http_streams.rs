@@ -159,3 +159,61 @@ fn a_batch_is_answered_as_one_and_a_cancelled_call_ends_its_response() {
     assert_eq!(server.post(&[&session], cancel).status, 202);
     assert!(!Response::on(cancelled).text().contains("jsonrpc"));
 }
+
+#[test]
+fn an_answer_can_be_fetched_after_its_child_has_ended() {
+    let script = format!(r#"{NOTE}{OPENING} read -r _; note progress '"progressToken":1'; pause; answer 1"#);
+    let mut server = server(HTTP, "", &script).start();
+    let session = server.open_session();
+    let mut cut = server.post(&[&session], tracked(1));
+    let last = format!("Last-Event-ID: {}", cut.event().0);
+    drop(cut);
+    // By the time this is answered, the cut has been seen.
+    server.status();
+    server.resume();
+    wait_until("the session ends", || server.sessions() == 0);
+    assert_eq!(Response::on(server.ask("GET /mcp", &[&session, &last], "")).message(), answer(1));
+}
+
+#[test]
+fn the_shared_child_is_refused_a_request_and_may_end_a_subscription() {
+    let script = format!(
+        r#"{NOTE} read -r _; echo '{{"jsonrpc":"2.0","id":"q","method":"roots/list"}}'; read -r line; report "$line"; note cancelled '"requestId":1'; cat"#
+    );
+    let mut server = server(HTTP, "", &script).start();
+    let listening = server.ask_modern("sub", "subscriptions/listen", json!({}));
+    assert!(server.side.line().contains(r#""id":"q","error":{"code":-32601"#));
+    assert!(Response::on(listening).text().contains(r#""requestId":"sub""#));
+}
+
+#[test]
+fn a_log_goes_to_nobody_once_it_could_be_that_of_a_call_that_was_given_up() {
+    let script = format!(
+        "{NOTE} read -r _; note message; answer 1; read -r _; report read; read -r _; report cancelled; read -r _; note message; answer 3; cat"
+    );
+    let mut server = server(HTTP, "", &script).start();
+    let logged = |server: &Run| {
+        Response::on(server.ask_modern(1, "x", json!({"io.modelcontextprotocol/logLevel": "info"})))
+            .text()
+            .contains("notifications/message")
+    };
+    assert!(logged(&server));
+    let leaving = server.ask_modern(1, "x", json!({}));
+    server.side.line();
+    drop(leaving);
+    server.side.line();
+    assert!(!logged(&server));
+}
+
+#[test]
+fn a_question_goes_to_the_get_stream_if_the_call_takes_only_json() {
+    let script = format!(
+        r#"{OPENING} read -r _; echo '{{"jsonrpc":"2.0","id":0,"method":"roots/list"}}'; read -r _; answer 1; cat"#
+    );
+    let server = server(HTTP, "", &script).start();
+    let session = server.open_session();
+    let running = server.ask("POST /mcp", &[&session, "Accept: application/json"], call(1));
+    assert_eq!(Response::on(server.ask("GET /mcp", &[&session], "")).message()["method"], "roots/list");
+    server.post(&[&session], answer(0));
+    assert_eq!(Response::on(running).json(), answer(1));
+}

@@ -54,11 +54,13 @@ impl Pages {
 }
 
 fn trouble_of(server: &Server) -> Option<String> {
-    let unhealthy = server
-        .readings(false)
-        .into_iter()
-        .find(|reading| !reading.snapshot.healthy && reading.snapshot.state != State::Exited);
-    unhealthy.map(|reading| reading.state()).or(server.state.borrow().failed_start.map(String::from))
+    let readings = server.readings(false);
+    let unhealthy =
+        readings.iter().find(|reading| !reading.snapshot.healthy && reading.snapshot.state != State::Exited);
+    let is_mended =
+        |failed| readings.iter().any(|reading| reading.session > Some(failed) && reading.snapshot.ready);
+    let failed_start = server.state.borrow().failed_start.filter(|&(session, _)| !is_mended(session));
+    unhealthy.map(|reading| reading.state()).or(failed_start.map(|(_, how)| how.into()))
 }
 
 fn statuses_of(server: &Server) -> Vec<Page> {

@@ -31,8 +31,8 @@ pub struct State {
     pub sessions: BTreeMap<u64, Session>,
     last_number: u64,
     pub draining: bool,
-    /// How the last child to end had failed, if it never got as far as writing anything.
-    pub failed_start: Option<&'static str>,
+    /// The last session to end, and how its child failed, if that never got as far as writing anything.
+    pub failed_start: Option<(u64, &'static str)>,
 }
 
 pub struct Session {
@@ -111,11 +111,11 @@ impl Server {
         self.hub.change();
         self.on_end.notify_waiters();
         state.failed_start = match obituary.cause {
-            ExitCause::SpawnFailed => Some("spawn_failed"),
+            ExitCause::SpawnFailed => Some((number, "spawn_failed")),
             ExitCause::Error | ExitCause::Signal | ExitCause::Oom
                 if obituary.abnormal && !obituary.had_spoken =>
             {
-                Some("exited at its start")
+                Some((number, "exited at its start"))
             }
             _ => None,
         };

@@ -94,7 +94,9 @@ impl Site {
             .filter(|_| session.borrow().era == Era::Legacy)
             .and_then(|(stream, after)| Reader::attach(&session, stream, after));
         Ok(reader
-            .ok_or_else(|| bad_request("what followed that Last-Event-ID is no longer kept (--max-queue)"))?
+            .ok_or_else(|| {
+                bad_request("that Last-Event-ID is unknown, or what followed it is no longer kept")
+            })?
             .into_events(""))
     }
 
@@ -126,7 +128,9 @@ impl Site {
                 "there is no such session: it has ended or expired",
             )
         };
-        Ok((id, self.find(id).ok_or_else(gone)?))
+        let session =
+            if head.headers.contains_key(LAST_EVENT) { self.find_to_resume(id) } else { self.find(id) };
+        Ok((id, session.ok_or_else(gone)?))
     }
 }
 

@@ -78,7 +78,9 @@ impl Head {
         let has_good_id = self
             .id(line)
             .map_or(self.method.is_some() || self.error.is_some(), |id| is_id(id) || self.method.is_none());
-        self.has_version && is_named && has_good_id
+        let has_good_token =
+            || self.param(line, &["_meta", "progressToken"]).is_none_or(|token| token.len() <= MAX_ID);
+        self.has_version && is_named && has_good_id && has_good_token()
     }
 }
 
@@ -159,8 +161,7 @@ pub async fn read(
     let count = if line[0] == b'[' { elements(&line).take(MAX_BATCH + 1).count() } else { 1 };
     let heads = if (1..=MAX_BATCH).contains(&count) { Head::all_in(&line) } else { [Head::default()].into() };
     if !heads.iter().all(|head| head.is_valid(&line)) {
-        let why =
-            "the body is not a JSON-RPC message with an id of at most 1 KiB, or a batch of at most 10000";
+        let why = "the body is not a JSON-RPC message with an id and a progress token of at most 1 KiB, or a batch of at most 10000";
         return Err(Rejection::new(StatusCode::BAD_REQUEST, INVALID_REQUEST, why));
     }
     Ok((Posted { line, heads }, share))

@@ -108,9 +108,12 @@ impl Site {
         if let Some(session) = living() {
             return Ok(session);
         }
-        let room = self.make_room(peer).await;
-        living()
-            .map_or_else(|| room.and_then(|()| self.open(Era::Modern, peer)).map(|(_, session)| session), Ok)
+        let _turn = self.opening_shared.lock().await;
+        if let Some(session) = living() {
+            return Ok(session);
+        }
+        self.make_room(peer).await?;
+        Ok(self.open(Era::Modern, peer)?.1)
     }
 }
 

@@ -122,6 +122,7 @@ impl Reader {
         let first = poll_fn(|cx| {
             let session = &mut *self.session.borrow_mut();
             while let Some(stream) = session.streams.read_by(self.stream, self.number, cx.waker()) {
+                stream.wants_only_answer = !takes_events;
                 let Some((_, message)) = stream.next() else {
                     return if stream.owed == 0 { Poll::Ready(Beginning::default()) } else { Poll::Pending };
                 };

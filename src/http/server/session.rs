@@ -68,6 +68,8 @@ pub struct Session {
     /// The last call of a modern stream.
     of_stream: HashMap<u64, Key>,
     last_id: u64,
+    /// A call was given up, and its tool may still be running. So a log message may be anyone's.
+    has_strays: bool,
     has_warned: bool,
 }
 
@@ -88,12 +90,20 @@ impl Session {
             awaited: 0,
             of_stream: HashMap::default(),
             last_id: if era == Era::Modern { 0 } else { SPARE_IDS },
+            has_strays: false,
             has_warned: false,
         }))
     }
 
     pub fn has_calls(&self) -> bool {
         !self.calls.is_empty()
+    }
+
+    /// Whether a client whose connection was cut could still come back for an answer.
+    pub fn has_unfetched(&self) -> bool {
+        self.streams.iter().any(|(number, stream)| {
+            number != STANDALONE && !stream.has_reader() && (stream.owed > 0 || stream.next().is_some())
+        })
     }
 
     /// Whether any client is connected and waiting for an answer.
@@ -200,9 +210,10 @@ impl Session {
     }
 
     fn cancel_call_of(&mut self, stream: u64) {
-        if let Some(Call { sent_as: Some(id), .. }) =
+        if let Some(Call { sent_as: Some(id), is_subscription, .. }) =
             self.of_stream.get(&stream).cloned().and_then(|key| self.close_call(&key))
         {
+            self.has_strays |= !is_subscription;
             self.pipe.send(
                 [
                     &br#"{"jsonrpc":"2.0","method":"notifications/cancelled","params":{"requestId":"#[..],
@@ -250,6 +261,11 @@ impl Session {
     /// Takes a line from the relay.
     pub fn route(&mut self, line: Vec<u8>) {
         let heads = Head::all_in(&line);
+        if let ([head], Era::Modern) = (&heads[..], self.era)
+            && self.take_out_of_era(head, &line)
+        {
+            return;
+        }
         let (mut edits, mut streams) = (Vec::new(), smallvec::SmallVec::<[u64; 1]>::new());
         for head in heads.iter().filter(|head| head.method.is_none()) {
             let Some((call, span)) =
@@ -263,6 +279,10 @@ impl Session {
             {
                 edits.push(Edit { span, text: call.id.into() });
             }
+            self.has_strays |= head
+                .error
+                .clone()
+                .is_some_and(|error| value_at(&line[error], &["code"]) == Some(Value(b"-31000")));
             if call.lists_tools {
                 self.tools.borrow_mut().learn(&line);
             }
@@ -289,6 +309,29 @@ impl Session {
         }
     }
 
+    /// Deals with what the shared child may say on stdio, and no client can be told as it is.
+    fn take_out_of_era(&mut self, head: &Head, line: &[u8]) -> bool {
+        if let Some(id) = head.id(line).filter(|_| head.is_request()) {
+            let error =
+                br#","error":{"code":-32601,"message":"in this version, a server cannot send requests"}}"#;
+            self.pipe.send([&br#"{"jsonrpc":"2.0","id":"#[..], id, error].concat());
+            return true;
+        }
+        let Some(span) =
+            head.is(line, "notifications/cancelled").then(|| head.param(line, &["requestId"])).flatten()
+        else {
+            return false;
+        };
+        // That is how it ends a subscription.
+        if let Some(call) = self.close_call(&Key::of(Value(&line[span.clone()]))) {
+            let tag = head.param(line, SUBSCRIPTION).map(|span| Edit { span, text: call.id.to_vec() });
+            let mut edits: Vec<Edit> = tag.into_iter().chain([Edit { span, text: call.id.into() }]).collect();
+            edits.sort_by_key(|edit| edit.span.start);
+            self.streams.push(call.stream, Some(edited(line, &edits).into()), 1);
+        }
+        true
+    }
+
     /// Where a request or notification of the child goes, and what to change in it.
     fn stream_for(&self, head: &Head, line: &[u8]) -> Option<(u64, Option<Edit>)> {
         let named =
@@ -305,7 +348,7 @@ impl Session {
             let latest = || {
                 self.streams
                     .iter()
-                    .rfind(|&(_, stream)| stream.owed > 0 && stream.has_reader())
+                    .rfind(|&(_, stream)| stream.owed > 0 && stream.has_reader() && !stream.wants_only_answer)
                     .filter(|_| is_about_a_call)
             };
             return Some((
@@ -329,7 +372,7 @@ impl Session {
         let sole = self
             .calls
             .values()
-            .filter(|_| self.awaited == 1 && head.is(line, "notifications/message"))
+            .filter(|_| self.awaited == 1 && !self.has_strays && head.is(line, "notifications/message"))
             .find(|call| call.wants_logs);
         sole.filter(|call| !call.is_subscription).map(|call| (call.stream, None))
     }

@@ -60,14 +60,27 @@ pub struct Site {
     /// How many requests wait for a session that is being stopped to make room.
     queueing: Cell<usize>,
     is_expiring: Cell<bool>,
+    /// Held by the one request that makes room for the shared child.
+    pub(super) opening_shared: tokio::sync::Mutex<()>,
 }
 
 pub(super) type Answer = Result<Response<Reply>, Rejection>;
 
 impl Site {
     pub fn new(path: String, guard: Guard, relays: Rc<dyn Relays>, limits: Limits) -> Rc<Self> {
-        let (sessions, tools, held, queueing, is_expiring) = Default::default();
-        Rc::new(Self { path, guard, relays, limits, sessions, tools, held, queueing, is_expiring })
+        let (sessions, tools, held, queueing, is_expiring, opening_shared) = Default::default();
+        Rc::new(Self {
+            path,
+            guard,
+            relays,
+            limits,
+            sessions,
+            tools,
+            held,
+            queueing,
+            is_expiring,
+            opening_shared,
+        })
     }
 
     /// `on_admission` is called once the client has shown that it may be here.
@@ -138,6 +151,13 @@ impl Site {
         self.sessions.borrow().get(id).filter(|session| session.borrow().pipe.is_open()).cloned()
     }
 
+    /// Also one whose child has ended, if it still has an answer to give.
+    pub(super) fn find_to_resume(&self, id: &str) -> Option<Shared> {
+        self.find(id).or_else(|| {
+            self.sessions.borrow().get(id).filter(|session| session.borrow().has_unfetched()).cloned()
+        })
+    }
+
     pub(super) fn end(&self, id: &str) {
         if let Some(session) = self.sessions.borrow_mut().remove(id) {
             session.borrow_mut().pipe.hang_up();
@@ -158,8 +178,9 @@ impl Site {
             if self.relays.count() < self.limits.max_sessions {
                 return Ok(());
             }
-            self.sessions.borrow_mut().retain(|_, session| session.borrow().pipe.is_open());
-            let leaving = self.relays.count().saturating_sub(self.sessions.borrow().len());
+            let leaving = self.relays.count().saturating_sub(
+                self.sessions.borrow().values().filter(|session| session.borrow().pipe.is_open()).count(),
+            );
             let has_turn =
                 leaving > self.queueing.get() || self.longest_idle().inspect(|id| self.end(id)).is_some();
             let _place = Place::in_queue(&self.queueing);
@@ -179,8 +200,11 @@ impl Site {
 
     fn longest_idle(&self) -> Option<String> {
         let sessions = self.sessions.borrow();
-        let idle = sessions.iter().filter(|(_, session)| !session.borrow().has_calls());
-        idle.min_by_key(|(_, session)| session.borrow().last_request).map(|(id, _)| id.clone())
+        let idle = sessions
+            .iter()
+            .filter(|(_, session)| session.borrow().pipe.is_open() && !session.borrow().has_calls());
+        idle.min_by_key(|(_, session)| (session.borrow().has_unfetched(), session.borrow().last_request))
+            .map(|(id, _)| id.clone())
     }
 
     /// Starts a child. There must be room for it.
@@ -203,12 +227,20 @@ impl Site {
         let relay = self.relays.clone().start(pipe::ends_of(&session), peer).ok_or_else(failed)?;
         session.borrow_mut().relay = relay;
         let mut sessions = self.sessions.borrow_mut();
-        sessions.retain(|_, session| session.borrow().pipe.is_open());
+        self.prune(&mut sessions);
         sessions.insert(id.clone(), session.clone());
         if !self.is_expiring.replace(true) {
             tokio::task::spawn_local(self.clone().expire());
         }
         Ok((id, session))
+    }
+
+    /// Forgets ended sessions, but for a bounded number with an answer that a client may yet come back for.
+    fn prune(&self, sessions: &mut HashMap<String, Shared>) {
+        let mut room = 0..self.limits.max_sessions;
+        sessions.retain(|_, session| {
+            session.borrow().pipe.is_open() || (session.borrow().has_unfetched() && room.next().is_some())
+        });
     }
 
     /// Runs for as long as there are sessions. Only requests keep one alive: a stream can outlast its client.
@@ -218,7 +250,8 @@ impl Site {
             tokio::time::sleep(limit.map_or(Duration::MAX, |limit| limit / 8).min(Duration::from_secs(60)))
                 .await;
             let now = Instant::now();
-            self.sessions.borrow_mut().retain(|_, session| {
+            let mut sessions = self.sessions.borrow_mut();
+            for session in sessions.values() {
                 let session = &mut *session.borrow_mut();
                 session.streams.forget_old(now);
                 // A call that waits for the answer of a client that has gone is not running.
@@ -228,8 +261,8 @@ impl Site {
                 if limit.is_some_and(|limit| now >= session.last_request + limit) && is_idle() {
                     session.pipe.hang_up();
                 }
-                session.pipe.is_open()
-            });
+            }
+            self.prune(&mut sessions);
         }
         self.is_expiring.set(false);
     }

@@ -28,6 +28,8 @@ pub struct Stream {
     reader: Option<(u64, Waker)>,
     /// Its client has been given an event id, and so may come back.
     pub is_resumable: bool,
+    /// Its client takes no event stream.
+    pub wants_only_answer: bool,
     ended: Option<Instant>,
 }
 
@@ -178,11 +180,10 @@ impl Streams {
         }
         // Some slack, so that this is not needed again at once.
         let (target, mut lost) = (self.waiting + limit / 4 * 3, 0);
-        let newest = self
-            .all
+        let unfetched = self
             .iter()
-            .rfind(|(_, stream)| stream.owed == 0 && !stream.has_reader() && stream.next().is_some())
-            .map(|(&number, _)| number);
+            .filter(|(_, stream)| stream.owed == 0 && !stream.has_reader() && stream.next().is_some());
+        let newest = unfetched.max_by_key(|(_, stream)| stream.ended).map(|(number, _)| number);
         for only_sent in [true, false] {
             for (&number, stream) in &mut self.all {
                 // One answer is kept whatever its size, since its call may have taken hours.
