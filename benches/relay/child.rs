@@ -22,6 +22,7 @@ pub fn serve() -> io::Result<()> {
         );
         match name {
             b"hold" => {}
+            b"crash" => std::process::exit(1),
             b"flood" => {
                 let notification = format!(
                     "{{\"jsonrpc\":\"2.0\",\"method\":\"notifications/message\",\"params\":\"{}\"}}\n",
@@ -34,13 +35,9 @@ pub fn serve() -> io::Result<()> {
                 output.write_all(br#"{"jsonrpc":"2.0","id":"#)?;
                 output.write_all(id)?;
                 output.write_all(br#","result":{"content":[{"type":"text","text":"hello"#)?;
-                if let Some(size) = [(&b"large"[..], LARGE), (b"medium", LARGE / 16)]
-                    .iter()
-                    .find(|(own, _)| *own == name)
-                    .map(|&(_, size)| size)
-                {
+                if name == b"large" {
                     let chunk = vec![b'x'; CHUNK];
-                    (0..size / CHUNK).try_for_each(|_| output.write_all(&chunk))?;
+                    (0..LARGE / CHUNK).try_for_each(|_| output.write_all(&chunk))?;
                 }
                 output.write_all(b"\"}]}}\n")?;
             }

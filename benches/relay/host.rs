@@ -32,12 +32,8 @@ pub fn measure() {
             began.elapsed().as_secs_f64() * 1000.0
         };
         let mut times: Vec<f64> = (0..9).map(time).collect();
-        times.sort_by(f64::total_cmp);
         let series = scrape(&exporter).lines().filter(|line| line.starts_with("pipeward_")).count();
-        println!(
-            "| A scrape of {count}, ms | {:.1} ({:.1} to {:.1}), with {series} series |",
-            times[4], times[0], times[8]
-        );
+        println!("| A scrape of {count}, ms | {}, with {series} series |", crate::spread(&mut times));
     }
     drop((sessions, exporter));
 
@@ -47,7 +43,11 @@ pub fn measure() {
     });
     let page = scrape(&Server::start(EXPORTER).expect("the exporter"));
     let (exits, calls) = (
-        value(&page, "pipeward_child_exits_total", "clean"),
+        // The client closes both pipes at once, so either may come first.
+        ["clean", "stopped"]
+            .map(|cause| value(&page, "pipeward_child_exits_total", cause))
+            .iter()
+            .sum::<f64>(),
         value(&page, "pipeward_tool_calls_total", "ok"),
     );
     println!(

@@ -1,7 +1,8 @@
 //! pipeward beside its peers, in interleaved runs: `cargo bench`, or `cargo bench -- WORD...` for the rows
-//! with those words in their own or their table's title. It needs socat and websocat on PATH.
+//! with those words in their own or their table's title. It needs socat, websocat and node on PATH.
 
 mod child;
+mod healing;
 mod host;
 mod http;
 mod paths;
@@ -48,9 +49,11 @@ fn main() {
             }
         }
     }
-    if arguments.iter().all(|word| host::TITLE.contains(word)) {
-        sched_setaffinity(None, &all_cores).expect("setting the cores");
-        host::measure();
+    sched_setaffinity(None, &all_cores).expect("setting the cores");
+    for (title, measure) in [(healing::TITLE, healing::measure as fn()), (host::TITLE, host::measure)] {
+        if arguments.iter().all(|word| title.contains(word)) {
+            measure();
+        }
     }
 }
 
@@ -61,19 +64,22 @@ fn measure(row: &Row, paths: &[Path]) -> Vec<String> {
             samples.extend((row.measure)(path));
         }
     }
-    samples.iter_mut().for_each(|samples| samples.sort_by(f64::total_cmp));
+    let cells: Vec<String> = samples.iter_mut().map(|samples| spread(samples)).collect();
     let medians: Vec<Option<f64>> =
         samples.iter().map(|samples| samples.get(samples.len() / 2).copied()).collect();
-    let cell = |(samples, median): (&Vec<f64>, Option<f64>)| {
-        median.map_or(String::new(), |median| {
-            format!("{} ({} to {})", short(median), short(samples[0]), short(samples[samples.len() - 1]))
-        })
-    };
     let ratio = medians[paths.len() - 1]
         .zip(medians[paths.len() - 2])
         .filter(|&(_, peer)| peer > 0.0)
         .map(|(ours, peer)| format!("{:.2}", ours / peer));
-    samples.iter().zip(medians).map(cell).chain([ratio.unwrap_or_default()]).collect()
+    cells.into_iter().chain([ratio.unwrap_or_default()]).collect()
+}
+
+/// Sorts the samples, and gives their median, least and most.
+fn spread(samples: &mut [f64]) -> String {
+    samples.sort_by(f64::total_cmp);
+    samples.get(samples.len() / 2).map_or(String::new(), |&median| {
+        format!("{} ({} to {})", short(median), short(samples[0]), short(samples[samples.len() - 1]))
+    })
 }
 
 /// Three significant digits, or all before the point.

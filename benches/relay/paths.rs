@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
-/// Commands, in which `CHILD` and `ADDRESS` are filled in. With no `client`, the benchmark is the client.
+/// Commands, in which `CHILD`, `SCRIPT` and `ADDRESS` are filled in. With no `client`, the benchmark is the client.
 #[derive(Clone, Copy)]
 pub struct Path {
     pub name: &'static str,
@@ -23,8 +23,10 @@ const fn path(name: &'static str, client: &'static str, server: &'static str) ->
     Path { name, client, server }
 }
 
+pub const DIRECT: Path = path("Direct", "CHILD", "");
+
 pub const STDIO: &[Path] = &[
-    path("Direct", "CHILD", ""),
+    DIRECT,
     path("socat", "socat - EXEC:CHILD", ""),
     path("pipeward", "pipeward run --metrics 127.0.0.1:0 --log-level error -- CHILD", ""),
 ];
@@ -67,6 +69,14 @@ pub const HTTP: &[Path] = &[
     path("connect and serve", "pipeward connect http://ADDRESS/mcp", HTTP_SERVE),
 ];
 
+pub const RESTART: Path = path("Restart", "pipeward run --restart always --max-backoff 10ms -- CHILD", "");
+pub const NODE: Path = path("Node", "node -e SCRIPT", "");
+pub const IDLE_STOP: Path = path("Idle stop", "pipeward run --idle-stop 1s -- node -e SCRIPT", "");
+
+/// The least that a server on Node can be. One on an SDK is larger, and would save more.
+const SCRIPT: &str = r#"require("readline").createInterface(process.stdin).on("line", (line) =>
+    console.log(JSON.stringify({ jsonrpc: "2.0", id: JSON.parse(line).id, result: {} })))"#;
+
 /// The sidecars' home, with their state directory in it.
 pub fn home() -> PathBuf {
     PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join("bench-home")
@@ -79,6 +89,7 @@ pub fn spawn(template: &str, address: &str) -> Child {
     let port = address.rsplit(':').next().unwrap_or_default();
     let fill = |word: &str| match word {
         "CHILD" => child.to_vec(),
+        "SCRIPT" => vec![SCRIPT.into()],
         "pipeward" => vec![env!("CARGO_BIN_EXE_pipeward").into()],
         _ => vec![word.replace("CHILD", &child.join(" ")).replace("ADDRESS", address).replace("PORT", port)],
     };

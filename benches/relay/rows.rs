@@ -45,31 +45,30 @@ const REGISTERING: &[Row] = &[
     timed("64 in flight, thousand calls/s", 9, |path| rate(path, 0)),
 ];
 
-/// A result of 64 MiB takes websocat too long to repeat.
+/// No large result, since the client waits in vain for one of 4 MiB from websocat 1.14.
 const WEBSOCKET: &[Row] = &[
     timed("Round trip, µs", 9, round_trip),
     timed("64 in flight, thousand calls/s", 5, |path| rate(path, 0)),
-    timed("4 MiB result, ms", 5, |path| result(path, "medium")),
 ];
 
 const HTTP: &[Row] = &[
     timed("Round trip, µs", 5, round_trip),
     timed("64 in flight, thousand calls/s", 3, |path| rate_of(path, 0, 50_000)),
-    timed("64 MiB result, ms", 5, |path| result(path, "large")),
+    timed("64 MiB result, ms", 5, large_result),
     plain("Memory of serve at the peak of a 500 MB flood, MiB", 3, server_flood),
 ];
 
 const SOCKET: &[Row] = &[
     timed("Round trip, µs", 9, round_trip),
     timed("64 in flight, thousand calls/s", 5, |path| rate(path, 0)),
-    timed("64 MiB result, ms", 5, |path| result(path, "large")),
+    timed("64 MiB result, ms", 5, large_result),
 ];
 
 const STDIO: &[Row] = &[
     timed("Round trip, µs", 9, round_trip),
     timed("64 in flight, thousand calls/s", 9, |path| rate(path, 0)),
     timed("64 in flight beside 100,000 open, thousand calls/s", 5, |path| rate(path, 100_000)),
-    timed("64 MiB result, ms", 9, |path| result(path, "large")),
+    timed("64 MiB result, ms", 9, large_result),
     plain("Start to first answer, ms", 41, start_up),
     plain("Memory at the peak of a 64 MiB result, MiB", 3, |path| after_large(path, "VmHWM")),
     plain("Memory just after it, MiB", 3, |path| after_large(path, "VmRSS")),
@@ -109,9 +108,9 @@ fn rate_of(path: Path, left_open: usize, calls: usize) -> Option<f64> {
     Some(calls as f64 / elapsed / 1000.0)
 }
 
-fn result(path: Path, size: &str) -> Option<f64> {
+fn large_result(path: Path) -> Option<f64> {
     let mut session = Session::ready(path);
-    Some(seconds(|| assert!(session.call(size) > LARGE / 16)) * 1000.0)
+    Some(seconds(|| assert!(session.call("large") > LARGE)) * 1000.0)
 }
 
 fn start_up(path: Path) -> Option<f64> {
@@ -119,7 +118,7 @@ fn start_up(path: Path) -> Option<f64> {
     Some(seconds(|| session = Some(Session::ready(path))) * 1000.0)
 }
 
-fn proc_value(pid: u32, file: &str, field: &str) -> f64 {
+pub fn proc_value(pid: u32, file: &str, field: &str) -> f64 {
     let text = std::fs::read_to_string(format!("/proc/{pid}/{file}")).expect("a /proc file");
     let value =
         text.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':')?.split_whitespace().next());

@@ -1,6 +1,6 @@
 //! A client, connected to the child by one of the paths that are compared.
 
-use std::io::{Read, Write};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
 use std::process::Child;
 
@@ -44,13 +44,23 @@ impl Session {
 
     /// A session whose first call has been answered.
     pub fn ready(path: Path) -> Self {
-        let mut session = Self::start(path);
         if path.is_http() {
-            session.queued = br#"{"jsonrpc":"2.0","id":0,"method":"initialize","params":{"protocolVersion":"2025-11-25"}}"#.into();
-            session.queued.push(b'\n');
-            session.flush();
-            session.receive();
+            return Self::initialized(path);
         }
+        let mut session = Self::start(path);
+        session.call("echo");
+        session
+    }
+
+    /// The same, after a handshake.
+    pub fn initialized(path: Path) -> Self {
+        let mut session = Self::start(path);
+        session.queued =
+            br#"{"jsonrpc":"2.0","id":0,"method":"initialize","params":{"protocolVersion":"2025-11-25"}}"#
+                .into();
+        session.queued.push(b'\n');
+        session.flush();
+        session.receive();
         session.call("echo");
         session
     }
@@ -106,17 +116,23 @@ impl Session {
         (memchr::memchr_iter(b'\n', bytes).count(), count)
     }
 
+    /// Reads the one answer that is due, which is a failure.
+    pub fn skip_failure(&mut self) {
+        let Client::Stdio(process) = &mut self.client else { panic!("not on stdio") };
+        let mut line = String::new();
+        BufReader::new(process.stdout.as_mut().expect("stdout")).read_line(&mut line).expect("a read");
+        assert!(line.contains("child_exited"), "not a failure: {line}");
+    }
+
+    pub fn pid(&self) -> u32 {
+        let Client::Stdio(process) = &self.client else { panic!("not on stdio") };
+        process.id()
+    }
+
     /// The relay's own processes: socat, or pipeward and its guardian.
     pub fn relay_pids(&self, path: Path) -> Vec<u32> {
-        let Client::Stdio(process) = &self.client else { return Vec::new() };
-        let pid = process.id();
-        let children =
-            std::fs::read_to_string(format!("/proc/{pid}/task/{pid}/children")).expect("a list of children");
-        let guardian = children
-            .split_whitespace()
-            .filter(|_| path.client.starts_with("pipeward"))
-            .map(|pid| pid.parse().expect("a pid"));
-        [pid].into_iter().chain(guardian).collect()
+        let guardian = children(self.pid()).into_iter().filter(|_| path.client.starts_with("pipeward"));
+        guardian.chain([self.pid()]).collect()
     }
 
     fn queue(&mut self, name: &str) {
@@ -133,6 +149,12 @@ impl Drop for Session {
             let _ = process.wait();
         }
     }
+}
+
+/// None, if the process has ended.
+pub fn children(pid: u32) -> Vec<u32> {
+    let list = std::fs::read_to_string(format!("/proc/{pid}/task/{pid}/children")).unwrap_or_default();
+    list.split_whitespace().map(|pid| pid.parse().expect("a pid")).collect()
 }
 
 /// Waits for one message, and takes all that have come with it, as one read of a pipe would.
