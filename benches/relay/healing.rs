@@ -31,8 +31,7 @@ pub fn measure() {
 
     let unwrapped = memory(&ten(NODE));
     let sessions = ten(IDLE_STOP);
-    // The sidecar and its guardian are two.
-    while sessions.iter().any(|session| tree(session.pid()).len() > 2) {
+    while sessions.iter().any(|session| tree(session.pid()).len() > 1) {
         std::thread::sleep(Duration::from_millis(100));
     }
     let stopped = memory(&sessions);
