@@ -33,6 +33,7 @@ pub use websocket::{bearer_in, is_own_origin};
 
 /// The PEM files of one end.
 #[derive(Clone, Debug, Default)]
+#[cfg_attr(not(feature = "tls"), expect(dead_code))]
 pub struct TlsFiles {
     /// Its own certificate chain and key.
     pub identity: Option<(PathBuf, PathBuf)>,
