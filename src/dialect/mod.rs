@@ -21,7 +21,7 @@ pub use self::failure::{Exit, Failure, Reason, Turn};
 pub use self::meaning::{Class, Direction, Effect, Heading, Kind, Meaning, SOLE_TOPIC, ToolResult, TraceId};
 pub(crate) use self::named::named_enum;
 pub use self::recent::Recent;
-pub use self::rpc::error_response;
+pub use self::rpc::{FAILURE_CODE, error_response};
 use self::shorten::Refusal;
 pub use self::shorten::{ACTED_ON, Spilled};
 use crate::wire::{self, Envelope, Fields, Node};

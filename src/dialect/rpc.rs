@@ -6,7 +6,7 @@ use super::{Failure, Heading, Kind};
 use crate::wire::{ERROR, Envelope, ID, JSONRPC, METHOD, RESULT, Value};
 
 /// Outside -32768 to -32000, where ACP and Codex give meanings to the codes that JSON-RPC leaves open.
-const FAILURE_CODE: i32 = -31000;
+pub const FAILURE_CODE: i32 = -31000;
 
 #[inline]
 pub fn heading<'a>(envelope: &Envelope<'a>) -> Heading<'a> {

@@ -18,6 +18,7 @@ use super::reading::{Media, start_of};
 use super::session::Session;
 use super::sse::Bookmark;
 use super::until;
+use crate::dialect::FAILURE_CODE;
 use crate::wire::value_at;
 
 pub enum Reply {
@@ -78,7 +79,7 @@ impl Session {
             400 | 404 if is_its_answer => Some(body),
             400 => value_at(&message.body, &["id"]).and_then(|id| with_id(&body, id.0)),
             // Another pipeward's failure answer says more than its status.
-            500.. if is_its_answer && heard.error_code == Some(-31000) => Some(body),
+            500.. if is_its_answer && heard.error_code == Some(FAILURE_CODE.into()) => Some(body),
             _ => None,
         };
         error.map(Reply::Error).ok_or_else(|| {

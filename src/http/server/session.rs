@@ -12,7 +12,7 @@ use super::pipe::Pipe;
 use super::reply::failure_answer;
 use super::site::Limits;
 use super::streams::{STANDALONE, Streams};
-use crate::dialect::Reason;
+use crate::dialect::{FAILURE_CODE, Reason};
 use crate::http::mirror::Tools;
 use crate::wire::{Edit, Key, Value, edited, locate, value_at};
 
@@ -279,10 +279,8 @@ impl Session {
             {
                 edits.push(Edit { span, text: call.id.into() });
             }
-            self.has_strays |= head
-                .error
-                .clone()
-                .is_some_and(|error| value_at(&line[error], &["code"]) == Some(Value(b"-31000")));
+            let code = head.error.clone().and_then(|error| value_at(&line[error], &["code"]));
+            self.has_strays |= code.is_some_and(|code| code.0 == FAILURE_CODE.to_string().as_bytes());
             if call.lists_tools {
                 self.tools.borrow_mut().learn(&line);
             }
